@@ -1,0 +1,1 @@
+"""The trainer YAML, read and validated. Nothing here imports torch."""

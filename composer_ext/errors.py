@@ -1,0 +1,47 @@
+"""The one exception that users see, and the warning beside it."""
+
+import warnings
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ComposerExtError(Exception):
+    """A problem, its cause and its fix.
+
+    Not a RuntimeError, which Composer's automatic microbatching would catch and reword.
+    """
+
+    def __init__(self, problem: str, cause: str, fix: str) -> None:
+        super().__init__(problem, cause, fix)
+        self.problem, self.cause, self.fix = problem, cause, fix
+
+    def __str__(self) -> str:
+        return f"{self.problem}\n{_labelled('Cause', self.cause)}\n{_labelled('Fix', self.fix)}"
+
+
+class ComposerExtWarning(UserWarning):
+    """The run goes on, but not quite as it was asked for."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, ComposerExtWarning, stacklevel=2)
+
+
+def missing_extra(needed_for: str, package: str, extra: str) -> ComposerExtError:
+    return ComposerExtError(
+        f"{needed_for} needs {package}.",
+        f"It comes with composer-ext's `{extra}` extra, which is not installed.",
+        f'In a clone of composer-ext, run: pip install ".[{extra}]"',
+    )
+
+
+def did_you_mean(name: object, valid: Iterable[str]) -> str:
+    """A sentence with the nearest valid name, or with the valid names when none is near."""
+    names = sorted(set(valid))
+    if nearest := get_close_matches(str(name), names, n=1, cutoff=0.6 if len(names) <= 16 else 0):
+        return f"Did you mean `{nearest[0]}`?"
+    return f"Valid: {', '.join(names)}." if names else ""
+
+
+def _labelled(label: str, text: str) -> str:
+    return f"  {label}: " + text.replace("\n", "\n    ")

@@ -1,0 +1,124 @@
+"""Settings as pydantic models, with every mistake reported at once under its YAML path."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic_core import InitErrorDetails, PydanticCustomError
+
+from composer_ext.errors import ComposerExtError, did_you_mean
+
+# A dotted key, relative to the section, and what is wrong with it.
+Problem = tuple[str, str]
+S = TypeVar("S", bound=BaseModel)
+
+
+class Section(BaseModel):
+    """A mapping in the YAML. Unknown keys are errors, and a key with nothing under it is an empty section."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, protected_namespaces=(), defer_build=True
+    )
+
+    def conflicts(self) -> Iterator[Problem]:
+        """Options that are each valid but cannot go together."""
+        yield from ()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _report_everything(cls, given: Any, build: Callable[[Any], Self]) -> Self:
+        given = {} if given is None else given
+        if not isinstance(given, Mapping):
+            return build(given)
+        problems: list[Problem] = []
+        section = None
+        try:
+            section = build(given)
+        except ValidationError as error:
+            problems += _problems(error, list(cls.model_fields))
+            # Conflicts among the remaining keys belong in the same report.
+            bad = {key.split(".")[0] for key, _ in problems}
+            try:
+                rest = build({key: value for key, value in given.items() if str(key) not in bad})
+                problems += [item for item in rest.conflicts() if not bad & set(cls.model_fields)]
+            except ValidationError:
+                pass  # A required key is among the bad ones, and is reported already.
+        else:
+            problems += section.conflicts()
+        if problems or section is None:
+            raise validation_error(problems)
+        return section
+
+
+def validation_error(problems: Sequence[Problem]) -> ValidationError:
+    """What a validator raises to report several problems, each under its own key."""
+    details = [
+        InitErrorDetails(
+            type=PydanticCustomError("setting", "{text}", {"text": text}), loc=(key,) if key else (), input=None
+        )
+        for key, text in problems
+    ]
+    return ValidationError.from_exception_data("settings", details)
+
+
+def checked_by(parse: Callable[[Any], Any]) -> BeforeValidator:
+    """A field validator from a parser that raises ComposerExtError."""
+
+    def check(value: Any) -> Any:
+        try:
+            return parse(value)
+        except ComposerExtError as error:
+            raise ValueError(f"{error.problem} {error.cause} {error.fix}") from None
+
+    return BeforeValidator(check)
+
+
+def any_case(*names: str) -> BeforeValidator:
+    """A field validator that takes one of `names`, in any case."""
+
+    def check(value: Any) -> str:
+        for name in names:
+            if str(value).strip().lower() == name.lower():
+                return name
+        raise ValueError(f"`{value}` is not valid here. {did_you_mean(value, names)}")
+
+    return BeforeValidator(check)
+
+
+def validate(schema: type[S], given: Any, path: str = "") -> S:
+    """Build `schema` from plain data that sits at `path` in the YAML."""
+    try:
+        return schema.model_validate(given)
+    except ValidationError as error:
+        problems = [(".".join(filter(None, (path, key))), text) for key, text in _problems(error, [])]
+        raise settings_error(problems) from None
+
+
+def settings_error(problems: Sequence[Problem]) -> ComposerExtError:
+    one = len(problems) == 1
+    return ComposerExtError(
+        "A setting is wrong." if one else f"{len(problems)} settings are wrong.",
+        "".join(f"\n{key}: {text}" for key, text in problems),
+        f"Correct {'it' if one else 'them'}. docs/options.md lists every option.",
+    )
+
+
+def _problems(error: ValidationError, valid_keys: list[str]) -> list[Problem]:
+    problems = []
+    for item in error.errors():
+        location = item["loc"]
+        match item["type"]:
+            case "setting":
+                text = item["msg"]
+            case "value_error":
+                text = str(item["ctx"]["error"])
+            case "extra_forbidden":
+                text = f"Unknown key. {did_you_mean(location[-1], valid_keys)}"
+            case "missing":
+                text = "This key is required."
+            case "model_type":
+                text = f"Expected a mapping of keys, got {item['input']!r}."
+            case _:
+                text = f"{item['msg']}, got {item['input']!r}."
+        problems.append((".".join(map(str, location)), text))
+    return problems

@@ -1,0 +1,18 @@
+import os
+
+# Before torch loads: tests run side by side on few cores, and their tensors are tiny.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 9):
+            pytest.skip("needs a CUDA GPU with FP8 (compute capability 8.9 or later)")
