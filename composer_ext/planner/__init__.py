@@ -1,0 +1,1 @@
+"""Choose sharding and checkpointing for a memory budget: trace, price, solve, confirm."""

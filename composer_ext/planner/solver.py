@@ -1,0 +1,147 @@
+"""The cheapest path through a chain of stages that never exceeds a memory budget. Exact, and knows nothing of models.
+
+A path takes one edge from each stage. While a stage runs, memory is what earlier stages `kept` plus its own `need`.
+The search walks from the last stage to the first. A partial path is a label, (state, need, cost), and is dropped when
+another is no worse in both figures, or when a lower bound shows that it cannot beat a path already known.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+_BEAM = 64
+_PRICES_A_ROUND, _ROUNDS = 12, 5
+
+
+class Stage(NamedTuple):
+    """Parallel arrays, one entry an edge. An edge can follow one whose `after` state is its `before` state."""
+
+    before: Integers
+    after: Integers
+    cost: Integers
+    kept: Integers
+    need: Integers
+
+
+def path_cost(stages: Sequence[Stage], path: Sequence[int]) -> int:
+    return sum(int(stage.cost[edge]) for stage, edge in zip(stages, path, strict=True))
+
+
+def path_peak(stages: Sequence[Stage], path: Sequence[int]) -> int:
+    kept = np.cumsum([0, *(stage.kept[edge] for stage, edge in zip(stages, path, strict=True))])
+    return int(max(below + stage.need[edge] for below, stage, edge in zip(kept[:-1], stages, path, strict=True)))
+
+
+def least_budget(stages: Sequence[Stage]) -> int:
+    return int(_least_needs(stages)[0].min())
+
+
+def solve(stages: Sequence[Stage], budget: int) -> list[int] | None:
+    """The edge to take in each stage, or None when no path fits."""
+    needs = _least_needs(stages)
+    if needs[0].min() > budget:
+        return None
+    search = _Search(stages, budget, needs)
+    good = search.run(beam=_BEAM)
+    assert good is not None  # Every label that the beam holds can be completed.
+    return search.run(below=path_cost(stages, good)) or good
+
+
+def _least(states: Integers, values: Floats, count: int) -> Floats:
+    result = np.full(count, np.inf)
+    np.minimum.at(result, states, values)
+    return result
+
+
+def _least_needs(stages: Sequence[Stage]) -> list[Floats]:
+    """For each boundary and state, the least memory in which the later stages can run."""
+    count = 1 + max(int(max(stage.before.max(), stage.after.max())) for stage in stages)
+    needs = [np.full(count, -np.inf)]
+    for stage in reversed(stages):
+        needs.append(_least(stage.before, np.maximum(stage.need, stage.kept + needs[-1][stage.after]), count))
+    return needs[::-1]
+
+
+class _Search:
+    def __init__(self, stages: Sequence[Stage], budget: int, needs: list[Floats]) -> None:
+        self.stages, self.budget, self.states = stages, budget, len(needs[0])
+        # For each boundary and state, the least that the earlier stages can keep.
+        self.least_kept = [np.zeros(self.states)]
+        # The edges that lie on some path that fits, ordered by `after`.
+        self.usable: list[Integers] = []
+        for stage, later in zip(stages, needs[1:], strict=True):
+            below = self.least_kept[-1][stage.before]
+            edges = np.flatnonzero(below + np.maximum(stage.need, stage.kept + later[stage.after]) <= budget)
+            self.usable.append(edges[np.argsort(stage.after[edges], kind="stable")])
+            self.least_kept.append(_least(stage.after[edges], (below + stage.kept)[edges], self.states))
+        self.prices, self.relaxed = self._price_memory(budget - needs[-2])
+
+    def _relax(self, prices: Floats) -> Floats:
+        """[boundary, state, price]: the least of cost + price × kept over the earlier stages."""
+        result = np.full((len(self.stages), self.states, len(prices)), np.inf)
+        result[0] = 0
+        for index, (stage, edges) in enumerate(zip(self.stages[:-1], self.usable, strict=False)):
+            totals = result[index, stage.before[edges]] + stage.cost[edges, None] + stage.kept[edges, None] * prices
+            states, starts = np.unique(stage.after[edges], return_index=True)
+            result[index + 1, states] = np.minimum.reduceat(totals, starts)
+        return result
+
+    def _price_memory(self, room: Floats) -> tuple[Floats, Floats]:
+        """Any price for a byte gives a valid (Lagrangian) bound. Close in on the one that gives the tightest."""
+        cost, kept = (max(1, *(np.ptp(getattr(stage, name)) for stage in self.stages)) for name in ("cost", "kept"))
+        reached = np.isfinite(self.least_kept[-2])
+        prices, relaxed = [np.zeros(1)], [self._relax(np.zeros(1))]
+        centre, spread = cost / kept, 1e4
+        for _ in range(_ROUNDS):
+            prices.append(np.geomspace(centre / spread, centre * spread, _PRICES_A_ROUND))
+            relaxed.append(self._relax(prices[-1]))
+            bounds = (relaxed[-1][-1, reached] - room[reached, None] * prices[-1]).min(axis=0)
+            centre, spread = prices[-1][bounds.argmax()], prices[-1][1] / prices[-1][0]
+        return np.concatenate(prices), np.concatenate(relaxed, axis=2)
+
+    def run(self, beam: int | None = None, below: float = np.inf) -> list[int] | None:
+        """The cheapest path that costs less than `below`. With a `beam`, only a good one."""
+        state = np.arange(self.states)
+        need, cost = np.full(self.states, -(2**62)), np.zeros(self.states, np.int64)
+        trail = []
+        for index in reversed(range(len(self.stages))):
+            stage = self.stages[index]
+            parent, edge = _extensions(state, stage.after, self.usable[index])
+            state, cost = stage.before[edge], cost[parent] + stage.cost[edge]
+            need = np.maximum(stage.need[edge], stage.kept[edge] + need[parent])
+            live = np.flatnonzero(need + self.least_kept[index][state] <= self.budget)
+            live = live[_undominated(state[live], need[live], cost[live], edge[live])]
+            room = (self.budget - need[live])[:, None]
+            bound = cost[live] + (self.relaxed[index, state[live]] - room * self.prices).max(axis=1)
+            # Costs are whole numbers, so half a unit absorbs the bound's rounding.
+            live = live[np.argsort(bound, kind="stable")[: np.count_nonzero(bound < below - 0.5)][:beam]]
+            if not len(live):
+                return None
+            state, need, cost = state[live], need[live], cost[live]
+            trail.append((parent[live], edge[live]))
+        label, path = int(cost.argmin()), []
+        for parent, edge in reversed(trail):
+            path.append(int(edge[label]))
+            label = int(parent[label])
+        return path
+
+
+def _extensions(state: Integers, after: Integers, edges: Integers) -> tuple[Integers, Integers]:
+    """Every pair of a label and an edge that leads to its state."""
+    starts, stops = (np.searchsorted(after[edges], state, side) for side in ("left", "right"))  # type: ignore[call-overload]
+    counts = stops - starts
+    parent = np.repeat(np.arange(len(state)), counts)
+    return parent, edges[np.arange(len(parent)) + (stops - np.cumsum(counts))[parent]]
+
+
+def _undominated(state: Integers, need: Integers, cost: Integers, edge: Integers) -> Integers:
+    """Ties go to the lowest edge, which keeps equal choices next to each other in the path."""
+    order = np.lexsort((edge, cost, need, state))
+    # Each state's costs are moved below all earlier ones, so that one running minimum serves every state.
+    shifted = cost[order] - state[order] * (2 * np.abs(cost).max(initial=0) + 1)
+    return order[np.diff(np.minimum.accumulate(shifted), prepend=2**62) < 0]
