@@ -19,6 +19,10 @@ class ComposerExtError(Exception):
         return f"{self.problem}\n{_labelled('Cause', self.cause)}\n{_labelled('Fix', self.fix)}"
 
 
+class UsageError(ComposerExtError):
+    """The command line itself is wrong, which gives exit status 2."""
+
+
 class ComposerExtWarning(UserWarning):
     """The run goes on, but not quite as it was asked for."""
 
