@@ -1,0 +1,1 @@
+"""Sharding on torch's FSDP2, from `fsdp_config`."""
