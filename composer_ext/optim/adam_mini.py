@@ -1,0 +1,225 @@
+"""Adam-mini (Zhang et al., arXiv 2406.16793): AdamW with one second moment for each block of a parameter."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from composer_ext.config.adam_mini import AdamMiniOptions
+from composer_ext.console import notice
+from composer_ext.errors import ComposerExtError, warn
+from composer_ext.optim.block_means import BlockMeans, local, moment_dtype, sharding_of, zero_second_moment
+from composer_ext.optim.partition import UNPLACED, Placed, partition_model, partition_table, without_indices
+from composer_ext.optim.update import Operands, update
+from composer_ext.validation import validate
+
+STATE_VERSION = 1
+
+
+class AdamMini(Optimizer):
+    """AdamW with half the state. docs/adam-mini.md describes the options.
+
+    It takes the model, whose structure says how each parameter is cut into blocks. The model may be converted to FP8,
+    sharded by FSDP2 or moved off the meta device afterwards: the blocks are worked out again for new parameters.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.95),
+        eps: float = 1e-8,
+        weight_decay: float = 0.1,
+        *,
+        whole_v: bool = False,
+        partition: Mapping[str, str | int] | None = None,
+        verbose: bool = False,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise ComposerExtError(
+                f"AdamMini takes a model, not a {type(model).__name__}.",
+                "It reads each parameter's role from the layers around it.",
+                "Write AdamMini(model) in place of AdamMini(model.parameters()).",
+            )
+        given = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        self._set_up(model.parameters(), given | {"whole_v": whole_v, "partition": partition, "verbose": verbose})
+        self._attach(model)
+
+    def print_partition(self) -> None:
+        """Print each parameter's role and its number of blocks."""
+        notice(partition_table(self._partition()))
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._follow_parameters()
+        means: dict[Tensor, Tensor] = {}
+        for parameters, block_means in self._pools:
+            means.update(zip(parameters, block_means([self._gradient(p) for p in parameters]), strict=True))
+        for group in self.param_groups:
+            operands = [self._advance(p, means[p]) for p in group["params"] if p in means and p.grad is not None]
+            if operands:
+                update(operands, float(group["lr"]), group["betas"], group["eps"], group["weight_decay"])
+        return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for group in state_dict["param_groups"]:
+            _check_version(group.get("adam_mini_version"))
+        self._follow_parameters()
+        keys = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
+        moments = {
+            parameter: state_dict["state"][key]["exp_avg_sq"]
+            for key, parameter in zip(keys, self._parameters(), strict=False)  # The base class compares the lengths.
+            if state_dict["state"].get(key)
+        }
+        for parameter, moment in moments.items():
+            name, blocks = self._placed[parameter]
+            if moment.shape != (expected := blocks.moment_shape(parameter.shape)):
+                raise ComposerExtError(
+                    f"The saved AdamMini state does not fit `{name}`.",
+                    f"Its second moment has the shape {tuple(moment.shape)}, and this partition needs {expected}.",
+                    "Resume with the model and `partition` that it was saved with, or load the weights only.",
+                )
+        super().load_state_dict(state_dict)
+        for parameter, moment in moments.items():  # The base class has rounded them to the parameter's dtype.
+            self.state[parameter]["exp_avg_sq"] = moment.to(parameter.device, moment_dtype(parameter))
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = {"_options": self._options, "_model": self._model, "_unplaced": self._unplaced}
+        return super().__getstate__() | kept | {"_followed": []}
+
+    def _set_up(self, parameters: Iterable[Any], settings: Mapping[str, Any]) -> None:
+        self._options = validate(AdamMiniOptions, settings, "optimizer")
+        defaults = self._options.model_dump(include={"lr", "betas", "eps", "weight_decay"})
+        super().__init__(parameters, defaults | {"adam_mini_version": STATE_VERSION})
+        self._followed: list[tuple[Any, ...]] = []
+        self._unplaced: set[str] = set()
+
+    def _attach(self, model: nn.Module) -> None:
+        self._model = model
+        self._warn_of_unplaced(self._partition())
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def _partition(self) -> dict[Tensor, Placed]:
+        if any(isinstance(module, FullyShardedDataParallel) for module in self._model.modules()):
+            raise fsdp1_error()
+        return partition_model(self._model, self._options.partition, self._options.whole_v)
+
+    def _follow_parameters(self) -> None:
+        """Work out the blocks anew whenever the parameters have been replaced, moved, frozen or thawed."""
+        # The ids are safe from reuse: `_placed` keeps the parameters alive.
+        current = [(id(p), p.requires_grad, p.device) for p in self._parameters()]
+        if current == self._followed:
+            return
+        self._placed = self._partition()
+        if strays := sum(parameter not in self._placed for parameter in self._parameters()):
+            raise ComposerExtError(
+                f"{strays} of AdamMini's parameters are not in its model.",
+                "They were added from elsewhere, or the model's own were replaced, as sharding and `to_empty` do.",
+                "Build the optimizer after that, or put the model's new parameters in its `param_groups`.",
+            )
+        self._warn_of_unplaced(self._placed)
+        if self._options.verbose and not self._followed:
+            self.print_partition()
+        alike = defaultdict(list)
+        for parameter in self._parameters():
+            if parameter.requires_grad:
+                alike[parameter.device, sharding_of(parameter)].append(parameter)
+                # Also where no gradient ever comes: torch's loader wants state for every trainable parameter.
+                self._state_of(parameter)
+        self._pools = [(pool, BlockMeans(pool, [self._placed[p].blocks for p in pool])) for pool in alike.values()]
+        self._followed = current
+
+    def _warn_of_unplaced(self, placed: Mapping[Tensor, Placed]) -> None:
+        names = {without_indices(name) for p, (name, cut) in placed.items() if cut.role == UNPLACED and p.requires_grad}
+        if new := sorted(names - self._unplaced):
+            self._unplaced.update(new)
+            warn(
+                f"AdamMini can't tell the role of {', '.join(new)}, and updates them as plain Adam does, with its full "
+                f"state. To choose their blocks, list them under `partition`, as in {{'{new[0]}': 'row'}}."
+            )
+
+    def _state_of(self, parameter: Tensor) -> dict[str, Any]:
+        state = self.state[parameter]
+        if not state:
+            moment = zero_second_moment(parameter, self._placed[parameter].blocks)
+            state.update(step=0, exp_avg=torch.zeros_like(parameter), exp_avg_sq=moment)
+        return state
+
+    def _gradient(self, parameter: Tensor) -> Tensor | None:
+        if (gradient := parameter.grad) is None:
+            return None
+        if gradient.is_sparse or gradient.is_complex():
+            raise ComposerExtError(
+                f"AdamMini can't update `{self._placed[parameter].name}`.",
+                "Its gradient is sparse or complex.",
+                "Build embeddings with sparse=False, or use another optimizer.",
+            )
+        if isinstance(parameter, DTensor) and cast(DTensor, gradient).placements != parameter.placements:
+            # Tensor parallelism can leave a gradient unreduced. FSDP2 never does.
+            gradient = parameter.grad = cast(DTensor, gradient).redistribute(placements=parameter.placements)
+        return local(gradient)
+
+    def _advance(self, parameter: Tensor, block_means: Tensor) -> Operands:
+        state = self._state_of(parameter)
+        state["step"] += 1
+        weight, gradient, first, second = map(local, (parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"]))
+        return Operands(
+            weight, gradient, first, second, block_means, state["step"], self._placed[parameter].blocks.decays
+        )
+
+
+class Footprint(NamedTuple):
+    """Bytes on the fullest rank."""
+
+    state: int
+    step: int
+    """The most that a step allocates on top."""
+
+
+def footprint(model: nn.Module, shards: int = 1, partition: Mapping[str, str | int] | None = None) -> Footprint:
+    """The memory that AdamMini will need once FSDP2 has cut this model, which may be on meta, into `shards`."""
+    first = second = 0
+    for parameter, (_, blocks) in partition_model(model, partition).items():
+        if parameter.requires_grad:
+            shape = [math.ceil(size / shards) if dim == 0 else size for dim, size in enumerate(parameter.shape)]
+            first += math.prod(shape) * parameter.element_size()
+            second += math.prod(blocks.moment_shape(shape)) * moment_dtype(parameter).itemsize
+    # A step holds the block means, and then the denominators or the pooled rows: each at most the second moments' size.
+    return Footprint(state=first + second, step=3 * second)
+
+
+def fsdp1_error() -> ComposerExtError:
+    return ComposerExtError(
+        "AdamMini does not run under FSDP1.",
+        "FSDP1 flattens the parameters, which hides their rows and heads.",
+        "Use FSDP2: set FSDP_VERSION=2 for Composer or llm-foundry, or launch with `composer-ext train`. "
+        "Or keep FSDP1, with decoupled_adamw.",
+    )
+
+
+def _check_version(version: int | None) -> None:
+    if version is None:
+        raise ComposerExtError(
+            "This optimizer state is not AdamMini's.",
+            "It has no `adam_mini_version`.",
+            "Resume with the optimizer that saved it, or load the weights only.",
+        )
+    if version > STATE_VERSION:
+        raise ComposerExtError(
+            "This AdamMini state was saved by a newer composer-ext.",
+            f"Its format has version {version}, and this release reads up to {STATE_VERSION}.",
+            "Upgrade composer-ext, or load the weights only.",
+        )

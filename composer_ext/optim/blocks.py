@@ -1,0 +1,44 @@
+"""How one parameter is cut into the blocks that each share a second moment."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Run(NamedTuple):
+    """Consecutive rows, in blocks of `size`. All of a parameter's runs with no size form one block together."""
+
+    rows: int
+    size: int | None
+
+
+@dataclass(frozen=True)
+class Blocks:
+    role: str
+    runs: tuple[Run, ...] = ()
+    """None at all means plain Adam: every element is a block."""
+    axis: int = 0
+    """The dimension that counts rows, which are output features: 1 where a layer stores its weight transposed."""
+    decays: bool = True
+
+    def moment_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """A second moment for every row, repeated within a block, so that it is sharded just as the rows are."""
+        return tuple(size if dim == self.axis or not self.runs else 1 for dim, size in enumerate(shape))
+
+    def labels(self) -> np.ndarray:
+        """The number of each row's block, counting from 0."""
+        firsts, start, joint = [], 0, None
+        for rows, size in self.runs:
+            if size is None:
+                joint = start if joint is None else joint
+                firsts.append(np.full(rows, joint))
+            else:
+                firsts.append(start + np.arange(rows) // size * size)
+            start += rows
+        return np.unique(np.concatenate(firsts), return_inverse=True)[1]
+
+    def count(self, shape: Sequence[int]) -> int:
+        return len(np.unique(self.labels())) if self.runs else math.prod(shape)
