@@ -1,9 +1,10 @@
 """Settings as pydantic models, with every mistake reported at once under its YAML path."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, TypeAdapter, ValidationError, model_validator
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from composer_ext.errors import ComposerExtError, did_you_mean
@@ -30,24 +31,39 @@ class Section(BaseModel):
         given = {} if given is None else given
         if not isinstance(given, Mapping):
             return build(given)
-        problems: list[Problem] = []
-        section = None
         try:
             section = build(given)
         except ValidationError as error:
-            problems += _problems(error, list(cls.model_fields))
-            # Conflicts among the remaining keys belong in the same report.
-            bad = {key.split(".")[0] for key, _ in problems}
-            try:
-                rest = build({key: value for key, value in given.items() if str(key) not in bad})
-                problems += [item for item in rest.conflicts() if not bad & set(cls.model_fields)]
-            except ValidationError:
-                pass  # A required key is among the bad ones, and is reported already.
-        else:
-            problems += section.conflicts()
-        if problems or section is None:
+            problems = problems_in(error, cls.model_fields)
+            # Conflicts among the other keys belong in the same report, up to the first that depends on a wrong one.
+            with suppress(AttributeError):
+                for conflict in _valid_part(cls, given, [key for key, _ in problems]).conflicts():
+                    problems.append(conflict)
+            raise validation_error(list(dict.fromkeys(problems))) from None
+        if problems := list(section.conflicts()):
             raise validation_error(problems)
         return section
+
+
+def _valid_part(schema: type[Section], given: Mapping[str, Any], wrong: Sequence[str]) -> Section:
+    """The section less its wrong keys: reading one of those raises AttributeError."""
+    part = schema.model_construct()
+    for name in schema.model_fields.keys() & given.keys():
+        field, value = schema.model_fields[name], given[name]
+        wrong_inside = [key.removeprefix(f"{name}.") for key in wrong if key.startswith(f"{name}.")]
+        part.__dict__.pop(name, None)
+        part.model_fields_set.add(name)
+        if wrong_inside and isinstance(field.default, Section) and isinstance(value, Mapping):
+            part.__dict__[name] = _valid_part(type(field.default), value, wrong_inside)
+        elif name not in wrong and not wrong_inside:
+            with suppress(ValidationError):
+                part.__dict__[name] = TypeAdapter(field.rebuild_annotation()).validate_python(value)
+    return part
+
+
+def under(key: str, problems: Iterable[Problem]) -> list[Problem]:
+    """The problems of a section, as its parent names them."""
+    return [(".".join(filter(None, (key, inner))), text) for inner, text in problems]
 
 
 def validation_error(problems: Sequence[Problem]) -> ValidationError:
@@ -90,8 +106,7 @@ def validate(schema: type[S], given: Any, path: str = "") -> S:
     try:
         return schema.model_validate(given)
     except ValidationError as error:
-        problems = [(".".join(filter(None, (path, key))), text) for key, text in _problems(error, [])]
-        raise settings_error(problems) from None
+        raise settings_error(under(path, problems_in(error))) from None
 
 
 def settings_error(problems: Sequence[Problem]) -> ComposerExtError:
@@ -103,7 +118,7 @@ def settings_error(problems: Sequence[Problem]) -> ComposerExtError:
     )
 
 
-def _problems(error: ValidationError, valid_keys: list[str]) -> list[Problem]:
+def problems_in(error: ValidationError, valid_keys: Iterable[str] = ()) -> list[Problem]:
     problems = []
     for item in error.errors():
         location = item["loc"]

@@ -1,0 +1,130 @@
+"""The field types of a run's top-level keys."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, ValidationError
+
+from composer_ext.config.components import FOUNDRY_ROUTE, TIME_ADVICE, keyword_problems, name_problem
+from composer_ext.config.data import LoaderConfig
+from composer_ext.config.overrides import by_name
+from composer_ext.errors import ComposerExtError
+from composer_ext.options import Options
+from composer_ext.validation import Problem, problems_in, under, validation_error
+
+
+def time_in(*units: str) -> BeforeValidator:
+    """A length of time in one of Composer's `units`. A bare number counts epochs, as it does for Composer."""
+
+    def check(value: Any) -> str:
+        text = re.sub(r"[\s_]", "", str(value).lower()) + ("ep" if type(value) is int else "")
+        match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]*)?(?:e\+?[0-9]{1,2})?|\.[0-9]+)([a-z]+)", text)
+        if "sec" in units and re.fullmatch(r"([0-9]{1,9}[hms])+", text):
+            return text
+        if not match or match[2] not in units:
+            raise ValueError(f"`{value}` is not a time in {', '.join(units)}. {TIME_ADVICE}")
+        amount = float(match[1])
+        if match[2] == "dur" and amount > 1:
+            raise ValueError(f"`{value}` is more than the whole run, which is 1dur.")
+        if match[2] != "dur" and not amount.is_integer():
+            raise ValueError(f"`{value}` is not a whole number of its unit.")
+        return text if match[2] == "dur" else f"{int(amount)}{match[2]}"
+
+    return BeforeValidator(check)
+
+
+def left_to_foundry(feature: str) -> BeforeValidator:
+    def check(value: Any) -> None:
+        if value:
+            raise ValueError(f"{feature} is left to llm-foundry. {FOUNDRY_ROUTE}")
+
+    return BeforeValidator(check)
+
+
+def named(section: str) -> BeforeValidator:
+    """Algorithms, callbacks or loggers: a mapping from name to keywords, however it was written."""
+
+    def check(value: Any) -> dict[str, Any]:
+        try:
+            entries = by_name(value, section)
+        except ComposerExtError as error:
+            raise ValueError(error.cause.partition(": ")[2]) from None
+        _raise(item for name, keywords in entries.items() for item in under(name, _problems(section, name, keywords)))
+        return entries
+
+    return BeforeValidator(check)
+
+
+def _problems(section: str, name: str, keywords: Any) -> Iterator[Problem]:
+    if (section, name) == ("algorithms", "fp8_ckpt"):
+        try:
+            Options.model_validate(keywords)
+        except ValidationError as error:
+            yield from problems_in(error)
+    elif text := name_problem(section, name, also=("fp8_ckpt",) if section == "algorithms" else ()):
+        yield "", text
+    else:
+        yield from keyword_problems(section, name, keywords)
+
+
+def _scheduler(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"Expected a mapping with a `name`, got {value!r}.")
+    text = name_problem("scheduler", value["name"]) if "name" in value else "This key is required."
+    _raise([("name", text)] if text else keyword_problems("scheduler", value["name"], value, also=("name",)))
+    return value
+
+
+def _profiler(value: Any) -> Any:
+    if value:
+        parts = ("schedule", "json_trace_handler")
+        problems = list(keyword_problems("profiler", "profiler", value, also=parts))
+        for part in parts if isinstance(value, Mapping) else ():
+            problems += under(part, keyword_problems("profiler", part, value.get(part) or {}))
+        _raise(problems)
+    return value or None
+
+
+def _loaders(value: Any) -> Any:
+    if not isinstance(value, list):
+        return LoaderConfig.model_validate(value)
+    loaders, problems = [], []
+    for index, loader in enumerate(value):
+        try:
+            loaders.append(LoaderConfig.model_validate(loader))
+        except ValidationError as error:
+            problems += under(str(index), problems_in(error))
+    _raise(problems)
+    return loaders
+
+
+def _count(value: Any) -> Any:
+    if type(value) is bool or (isinstance(value, int | float) and value < 1):
+        raise ValueError(f"Expected a whole number of 1 or more, got {value!r}.")
+    return value
+
+
+def _microbatch(value: Any) -> Any:
+    text = str(value).strip().lower().removesuffix(".0")
+    if text != "auto" and not re.fullmatch(r"[1-9][0-9]{0,8}", text):
+        raise ValueError(f"Expected `auto` or a whole number of 1 or more, got {value!r}.")
+    return text if text == "auto" else int(text)
+
+
+def _raise(problems: Iterable[Problem]) -> None:
+    if problems := list(problems):
+        raise validation_error(problems)
+
+
+Count = Annotated[int, BeforeValidator(_count)]
+CountOrAll = Annotated[int, BeforeValidator(lambda value: value if value == -1 else _count(value))]
+Microbatch = Annotated[int | Literal["auto"], BeforeValidator(_microbatch)]
+Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
+# Not pathlib, which would fold the slashes of s3://bucket.
+Location = Annotated[Text, AfterValidator(os.path.expanduser)]
+Interval = Annotated[str | int, time_in("ep", "ba", "sp", "tok", "dur", "sec")]
+Scheduler = Annotated[dict[str, Any], BeforeValidator(_scheduler)]
+Profiler = Annotated[dict[str, Any] | None, BeforeValidator(_profiler)]
+Loaders = Annotated[LoaderConfig | list[LoaderConfig], BeforeValidator(_loaders)]

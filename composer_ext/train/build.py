@@ -1,0 +1,150 @@
+"""A config becomes a Composer Trainer."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from composer import Callback, DataSpec, Evaluator, Trainer
+from composer.devices import Device
+from composer.models import ComposerModel
+from composer.utils import dist, get_device, reproducibility
+
+from composer_ext.config.data import LoaderConfig
+from composer_ext.config.run import RunConfig
+from composer_ext.console import notice
+from composer_ext.data.build import build_loader, warn_if_not_held_out
+from composer_ext.data.tokenizer import build_tokenizer
+from composer_ext.errors import ComposerExtError, warn
+from composer_ext.models.build import build_model
+from composer_ext.optim.build import build_optimizer
+from composer_ext.train.components import build_algorithms, build_named, build_profiler, build_scheduler
+from composer_ext.train.progress import Progress
+
+# Keys that the Trainer takes as they are, under the same names.
+_SAME_KEYS = {"run_name", "seed", "max_duration", "dist_timeout", "python_log_level", "console_log_interval"}
+_SAME_KEYS |= {"accumulate_train_batch_on_tokens", "train_subset_num_batches", "spin_dataloaders"}
+
+
+def build_trainer(config: RunConfig, *, callbacks: Sequence[Callback] = ()) -> Trainer:
+    """What is cheap comes first, so that its mistakes show before a download or an allocation."""
+    for message in config.ignored():
+        warn(message)
+    device = _join_ranks(config)
+    batch_size = config.device_batch_size(dist.get_world_size())
+    settings: dict[str, Any] = {
+        **config.model_dump(include=_SAME_KEYS),
+        **_checkpoints(config),
+        "precision": _precision(config, device),
+        "device_train_microbatch_size": _microbatch_size(config, device),
+        "compile_config": config.compile_config if config.block_options is None else None,
+        "schedulers": build_scheduler(config),
+        "algorithms": build_algorithms(config),
+        "callbacks": [*build_named("callbacks", config.callbacks), *callbacks],
+        "loggers": [*build_named("loggers", config.loggers), *([Progress()] if config.progress_bar else [])],
+        "profiler": build_profiler(config),
+        "progress_bar": False,
+        "log_to_console": config.logs_to_console,
+    }
+
+    reproducibility.seed_all(config.seed)
+    tokenizer = build_tokenizer(config.tokenizer)
+    model = _model(config, tokenizer)
+    settings |= _data(config, tokenizer, model, batch_size)
+    try:
+        trainer = Trainer(model=model, optimizers=build_optimizer(config.optimizer, model), device=device, **settings)
+    except (ValueError, FileNotFoundError) as error:
+        if config.python_log_level == "debug":
+            raise
+        fix = "Correct the setting. python_log_level=debug shows where the error arose."
+        raise ComposerExtError("Composer can't set up this run.", str(error), fix) from error
+    if config.log_config:
+        trainer.logger.log_hyperparameters(_logged_settings(config, model))
+    return trainer
+
+
+def _join_ranks(config: RunConfig) -> Device:
+    """Settings that CUDA reads once, unless the user's environment has them, and then the process group."""
+    allocator = ["expandable_segments:True"] if config.expandable_segments else []
+    allocator += [f"max_split_size_mb:{config.max_split_size_mb}"] if config.max_split_size_mb else []
+    if allocator:
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = ",".join(
+            filter(None, dict.fromkeys([*allocator, *os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "").split(",")]))
+        )
+    if config.cuda_load_lazy:
+        os.environ["CUDA_MODULE_LOADING"] = "LAZY"
+    if "GROUP_RANK" in os.environ:  # torchrun's name for it.
+        os.environ.setdefault("NODE_RANK", os.environ["GROUP_RANK"])
+
+    if "RANK" not in os.environ and (gpus := torch.cuda.device_count()) > 1:
+        warn(f"This process uses 1 of {gpus} GPUs. To use them all, run: composer -c composer-ext train YAML")
+    device = get_device("gpu" if torch.cuda.is_available() else "cpu")
+    if dist.get_world_size() > 1:
+        dist.initialize_dist(device, config.dist_timeout)
+    return device
+
+
+def _precision(config: RunConfig, device: Device) -> str:
+    if device.name == "gpu":
+        # fp8_ckpt turns amp_fp8 on itself, for the steps that run in FP8.
+        return "amp_bf16" if config.precision == "amp_fp8" else config.precision
+    if config.precision != "fp32" and config.block_options is None:  # Otherwise fp8_ckpt's table says so.
+        notice(f"There is no GPU, so the run is in fp32, not {config.precision}.")
+    return "fp32"
+
+
+def _microbatch_size(config: RunConfig, device: Device) -> int | str:
+    size = config.microbatch_size(dist.get_world_size())
+    if config.device_train_microbatch_size != "auto":
+        return size
+    if device.name == "gpu":
+        return "auto"
+    warn(f"device_train_microbatch_size: auto needs a GPU. Here a microbatch is the rank's whole batch of {size}.")
+    return size
+
+
+def _model(config: RunConfig, tokenizer: Any) -> ComposerModel:
+    eos_token_id = config.train_loader.dataset.eos_token_id
+    return build_model(config.model, meta=False, tokenizer=tokenizer, eos_token_id=eos_token_id, seed=config.seed)
+
+
+def _data(config: RunConfig, tokenizer: Any, model: Any, batch_size: int) -> dict[str, Any]:
+    def load(loader: LoaderConfig, size: int, train: bool) -> DataSpec:
+        return build_loader(
+            loader,
+            tokenizer,
+            device_batch_size=size,
+            max_seq_len=config.max_seq_len,
+            vocab_size=model.vocab_size,
+            seed=config.seed,
+            train=train,
+        )
+
+    data: dict[str, Any] = {"train_dataloader": load(config.train_loader, batch_size, True)}
+    if config.eval_loaders:
+        eval_size = config.device_eval_batch_size or config.microbatch_size(dist.get_world_size())
+        data |= config.model_dump(include={"eval_interval", "eval_subset_num_batches"})
+        data["eval_dataloader"] = []
+        for loader in config.eval_loaders:
+            spec = load(loader, eval_size, False)
+            warn_if_not_held_out(data["train_dataloader"], spec)
+            label = f"eval/{loader.label}" if loader.label else "eval"
+            data["eval_dataloader"].append(
+                Evaluator(label=label, dataloader=spec, device_eval_microbatch_size=eval_size)
+            )
+    return data
+
+
+def _checkpoints(config: RunConfig) -> dict[str, Any]:
+    keys = {key for key in RunConfig.model_fields if key.startswith(("save_", "load_"))}
+    sharded = config.fsdp_config is not None and config.fsdp_config.state_dict_type == "sharded"
+    latest = "latest-sharded-rank{rank}" if sharded else "latest-rank{rank}.pt"
+    return {"save_latest_filename": latest, **config.model_dump(include={*keys, "autoresume"}, exclude_none=True)}
+
+
+def _logged_settings(config: RunConfig, model: ComposerModel) -> dict[str, Any]:
+    # Not the loggers' keywords, which may hold a token.
+    settings = config.model_dump(mode="json", exclude_unset=True, exclude={"loggers"})
+    if config.flatten_metadata:
+        settings.update(settings.pop("metadata", None) or {})
+    return {**settings, "n_params": sum(parameter.numel() for parameter in model.parameters())}
