@@ -109,13 +109,19 @@ def validate(schema: type[S], given: Any, path: str = "") -> S:
         raise settings_error(under(path, problems_in(error))) from None
 
 
-def settings_error(problems: Sequence[Problem]) -> ComposerExtError:
+class SettingsError(ComposerExtError):
+    problems: Sequence[Problem]
+
+
+def settings_error(problems: Sequence[Problem]) -> SettingsError:
     one = len(problems) == 1
-    return ComposerExtError(
+    error = SettingsError(
         "A setting is wrong." if one else f"{len(problems)} settings are wrong.",
         "".join(f"\n{key}: {text}" for key, text in problems),
         f"Correct {'it' if one else 'them'}. docs/options.md lists every option.",
     )
+    error.problems = problems
+    return error
 
 
 def problems_in(error: ValidationError, valid_keys: Iterable[str] = ()) -> list[Problem]:

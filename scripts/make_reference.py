@@ -13,6 +13,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+import composer
 from composer import Time
 
 from composer_ext.config.components import CLASSES, SIGNATURES, TIME_PATTERN
@@ -63,7 +64,7 @@ def _json_lines(mapping: Schema) -> str:
 def _keywords(path: str) -> Schema:
     """A JSON Schema of the keywords that YAML can give to a class."""
     component = resolve_name(path)
-    namespace = {**vars(typing), "Time": Time, **vars(sys.modules[component.__module__])}
+    namespace = vars(typing) | vars(composer) | vars(sys.modules[component.__module__])
     parameters = inspect.signature(component).parameters.values()
     named = [it for it in parameters if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
     properties = {}

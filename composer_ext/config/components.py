@@ -11,11 +11,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from composer_ext.config.left_out import FOUNDRY_ROUTE
 from composer_ext.errors import did_you_mean
 from composer_ext.validation import Problem
 
 SIGNATURES = Path(__file__).with_name("components.json")
-FOUNDRY_ROUTE = "Remove it, or train with llm-foundry's own script, where fp8_ckpt works too: see docs/llm-foundry.md."
 
 CLASSES = {
     "scheduler": {
@@ -111,7 +111,7 @@ def name_problem(section: str, name: object, also: tuple[str, ...] = ()) -> str 
     if name in (names := [*CLASSES[section], *also]):
         return None
     if name in _ONLY_IN_FOUNDRY.get(section, "").split():
-        return f"`{name}` is left to llm-foundry. {FOUNDRY_ROUTE}"
+        return f"composer-ext leaves {name} to llm-foundry. {FOUNDRY_ROUTE}"
     for other in ("algorithms", "callbacks", "loggers"):
         if name in [*CLASSES[other]] or (other, name) == ("algorithms", "fp8_ckpt"):
             return f"`{name}` belongs under `{other}`."

@@ -7,12 +7,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ValidationError
 
-from composer_ext.config.components import FOUNDRY_ROUTE, TIME_ADVICE, keyword_problems, name_problem
+from composer_ext.config.components import TIME_ADVICE, keyword_problems, name_problem
 from composer_ext.config.data import LoaderConfig
 from composer_ext.config.overrides import by_name
-from composer_ext.errors import ComposerExtError
 from composer_ext.options import Options
-from composer_ext.validation import Problem, problems_in, under, validation_error
+from composer_ext.validation import Problem, SettingsError, problems_in, under, validation_error
 
 
 def time_in(*units: str) -> BeforeValidator:
@@ -35,22 +34,14 @@ def time_in(*units: str) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-def left_to_foundry(feature: str) -> BeforeValidator:
-    def check(value: Any) -> None:
-        if value:
-            raise ValueError(f"{feature} is left to llm-foundry. {FOUNDRY_ROUTE}")
-
-    return BeforeValidator(check)
-
-
 def named(section: str) -> BeforeValidator:
     """Algorithms, callbacks or loggers: a mapping from name to keywords, however it was written."""
 
     def check(value: Any) -> dict[str, Any]:
         try:
             entries = by_name(value, section)
-        except ComposerExtError as error:
-            raise ValueError(error.cause.partition(": ")[2]) from None
+        except SettingsError as error:
+            raise validation_error([(key.partition(".")[2], text) for key, text in error.problems]) from None
         _raise(item for name, keywords in entries.items() for item in under(name, _problems(section, name, keywords)))
         return entries
 

@@ -78,7 +78,7 @@ def parse_override(override: str) -> tuple[KeyPath, Any]:
         raise past_limit(source, f"It is larger than {MAX_BYTES // 2**20} MiB.")
     # In a file these start a comment or a mapping. In an argument they are part of a name or a path.
     is_plain = not text.startswith(("[", "{", "'", '"'))
-    if is_plain and re.search(r"(^|\s)#|:(\s|$)|\n|^[!&*%@`|>]", text) or re.match(r"\{\w+\}[^\s]", text):
+    if (is_plain and re.search(r"(^|\s)#|:(\s|$)|\n|^[!&*%@`|>]", text)) or re.match(r"\{\w+\}[^\s]", text):
         return keys, text
     try:
         value = parse_mapping(f"value: {text}", source).get("value")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import Field, PositiveFloat, ValidationError
+from pydantic import Field, PositiveFloat
 
 from composer_ext.config.data import LoaderConfig, TokenizerConfig
 from composer_ext.config.fields import (
@@ -18,22 +18,22 @@ from composer_ext.config.fields import (
     Profiler,
     Scheduler,
     Text,
-    left_to_foundry,
     named,
     time_in,
 )
 from composer_ext.config.fsdp import FSDPSettings
 from composer_ext.config.inherit import inherit
+from composer_ext.config.left_out import left_to_foundry
 from composer_ext.config.model import ModelConfig
 from composer_ext.config.optimizer import OptimizerConfig
 from composer_ext.errors import ComposerExtError
 from composer_ext.options import Names, Options
-from composer_ext.validation import Problem, Section, any_case, problems_in, under
+from composer_ext.validation import Problem, Section, SettingsError, any_case
 
 Precision = Literal["amp_bf16", "amp_fp8", "amp_fp16", "fp32"]
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 Named = dict[str, dict[str, Any]]
-ICL = Annotated[None, left_to_foundry("In-context-learning evaluation")]
+ICL = Annotated[Any, left_to_foundry("in-context-learning evaluation", [], {})]
 
 _ADD_FP8_CKPT = "Add fp8_ckpt to `algorithms` (on the command line: 'algorithms=[fp8_ckpt]')"
 _MONITORS = {"lr_monitor", "memory_monitor", "optimizer_monitor", "runtime_estimator", "speed_monitor", "fp8_monitor"}
@@ -151,11 +151,11 @@ class RunConfig(Section):
     profiler: Profiler = None
     """Composer's profiler: its keywords, `schedule` and `json_trace_handler`."""
 
-    code_paths: Annotated[None, left_to_foundry("A config never runs code here, so importing files")] = None
+    code_paths: Annotated[Any, left_to_foundry("importing files (a config never runs code here)", [])] = None
     """Left to llm-foundry: an error when set."""
-    tp_config: Annotated[None, left_to_foundry("Tensor parallelism")] = None
+    tp_config: Annotated[Any, left_to_foundry("tensor parallelism")] = None
     """Left to llm-foundry: an error when set."""
-    only_hf_checkpoint: Annotated[bool | None, left_to_foundry("Export to Hugging Face")] = None
+    only_hf_checkpoint: Annotated[Any, left_to_foundry("export to Hugging Face", False)] = None
     """Left to llm-foundry: an error when set."""
     icl_tasks: ICL = None
     """Left to llm-foundry: an error when set."""
@@ -219,9 +219,9 @@ class RunConfig(Section):
             for key in keys:
                 if getattr(self, key) and not getattr(self, needed):
                     yield f"{key} has no effect without {needed}."
-        if not self.save_folder and (keys := sorted(key for key in self.model_fields_set if key.startswith("save_"))):
-            if keys != ["save_folder"]:
-                yield f"No checkpoint is saved: there is no save_folder for {', '.join(k for k in keys if k != 'save_folder')}."
+        saving = sorted(key for key in self.model_fields_set - {"save_folder"} if key.startswith("save_"))
+        if saving and not self.save_folder:
+            yield f"No checkpoint is saved: there is no save_folder for {', '.join(saving)}."
         if not self.loggers and not self.logs_to_console and (monitors := sorted(_MONITORS & self.callbacks.keys())):
             yield f"The figures of {', '.join(monitors)} go nowhere. Add a logger, or set log_to_console=true."
 
@@ -238,16 +238,13 @@ class RunConfig(Section):
         if self.flatten_metadata:
             for key in sorted((self.metadata or {}).keys() & RunConfig.model_fields.keys()):
                 yield f"metadata.{key}", "This would hide the setting of that name. Set `flatten_metadata: false`."
-        yield from self._schedule_conflicts()
+        for key in ("max_duration", "save_interval", "console_log_interval"):
+            if re.fullmatch(r"[0.]+[a-z]+", str(getattr(self, key))):
+                yield key, "This must be more than 0."
         yield from self._fp8_conflicts()
         labels = [loader.label for loader in self.eval_loaders]
         if len(labels) > 1 and (None in labels or len(set(labels)) < len(labels)):
             yield "eval_loader", "Each loader in a list needs a `label` of its own."
-
-    def _schedule_conflicts(self) -> Iterator[Problem]:
-        for key in ("max_duration", "save_interval", "console_log_interval"):
-            if re.fullmatch(r"[0.]+[a-z]+", str(getattr(self, key))):
-                yield key, "This must be more than 0."
 
     def _fp8_conflicts(self) -> Iterator[Problem]:
         if "fp8_ckpt" not in self.algorithms:
@@ -261,11 +258,9 @@ class RunConfig(Section):
                 yield "model.fc_type", f"It is fp8_ckpt that makes TE layers. {_ADD_FP8_CKPT}, or use torch."
         try:
             _ = self.block_options
-        except ValidationError as error:
-            note = " (With what it takes from fsdp_config, compile_config, precision_config and the model.)"
-            yield from under("algorithms.fp8_ckpt", [(key, text + note) for key, text in problems_in(error)])
-        except ComposerExtError as error:
-            yield "algorithms.fp8_ckpt", f"{error.problem} {error.cause} {error.fix}"
+        except SettingsError as error:
+            note = "(This counts what fp8_ckpt takes from fsdp_config, compile_config, precision_config and the model.)"
+            yield from ((key, f"{text} {note}") for key, text in error.problems)
 
     def _inherited(self, given: dict[str, Any]) -> Options:
         keys = ("model", "fsdp_config", "compile_config", "precision_config")
