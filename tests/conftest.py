@@ -16,3 +16,8 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 9):
             pytest.skip("needs a CUDA GPU with FP8 (compute capability 8.9 or later)")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cache_outside_the_home_folder(tmp_path_factory):
+    os.environ["COMPOSER_EXT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
