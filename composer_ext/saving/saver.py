@@ -11,6 +11,7 @@ from composer.utils import create_symlink_file, dist, ensure_folder_has_no_confl
 from composer.utils.checkpoint import get_save_filename, save_checkpoint
 from torch.distributed.checkpoint import CheckpointException
 
+from composer_ext.config.fsdp import FSDPSettings
 from composer_ext.errors import ComposerExtError
 from composer_ext.saving.folder import discard, mark_whole, publish, publish_pending, staging_folder, sweep
 from composer_ext.sizes import format_size
@@ -51,16 +52,15 @@ class CheckpointSaver(callbacks.CheckpointSaver):
     def fit_start(self, state: State, logger: Logger) -> None:
         folder = self._folder(state)
         try:
-            if state.fsdp_sharded_state_dict_enabled and not self.overwrite:  # Composer looks only for full ones.
-                assert state.fsdp_config
-                prefix = state.fsdp_config.sharded_ckpt_prefix_dir
+            if not self.overwrite:  # Composer looks only for full checkpoints.
+                prefix = (state.fsdp_config or FSDPSettings()).sharded_ckpt_prefix_dir
                 ensure_folder_has_no_conflicting_files(folder, prefix, state.timestamp)
             super().fit_start(state, logger)
         except FileExistsError as error:
             raise ComposerExtError(
                 f"{folder} holds checkpoints that this run would overwrite.",
                 f"They are from later than batch {int(state.timestamp.batch)}, where this run starts.",
-                "Set `autoresume: true` to go on from the latest, choose another `save_folder`, "
+                "Go on from the last of them with `autoresume: true` or `load_path`, choose another `save_folder`, "
                 "or set `save_overwrite: true`.",
             ) from error
         if dist.get_global_rank() == 0:

@@ -8,7 +8,7 @@ import torch
 from composer import Callback, DataSpec, Evaluator, Trainer
 from composer.devices import Device
 from composer.models import ComposerModel
-from composer.utils import dist, get_device, reproducibility
+from composer.utils import ParallelismConfig, dist, get_device, reproducibility
 
 from composer_ext.config.data import LoaderConfig
 from composer_ext.config.run import RunConfig
@@ -18,8 +18,16 @@ from composer_ext.data.tokenizer import build_tokenizer
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.models.build import build_model
 from composer_ext.optim.build import build_optimizer
+from composer_ext.saving.resume import restore_random_state
 from composer_ext.train.components import build_algorithms, build_named, build_profiler, build_scheduler
 from composer_ext.train.progress import Progress
+from composer_ext.train.scale_out import (
+    is_sharded,
+    latest_filename,
+    saving_callbacks,
+    sharding_callbacks,
+    starts_on_meta,
+)
 
 # Keys that the Trainer takes as they are, under the same names.
 _SAME_KEYS = {"run_name", "seed", "max_duration", "dist_timeout", "python_log_level", "console_log_interval"}
@@ -51,6 +59,11 @@ def build_trainer(config: RunConfig, *, callbacks: Sequence[Callback] = ()) -> T
     tokenizer = build_tokenizer(config.tokenizer)
     model = _model(config, tokenizer)
     settings |= _data(config, tokenizer, model, batch_size)
+    # The model is sharded before any other callback's BEFORE_LOAD, and saved after any other's change to the state.
+    sharding = sharding_callbacks(config, model, settings["algorithms"])
+    settings["callbacks"] = [*sharding, *settings["callbacks"], *saving_callbacks(config)]
+    # An empty one keeps the Trainer from moving the whole model to the device.
+    settings["parallelism_config"] = ParallelismConfig() if sharding else None
     try:
         trainer = Trainer(model=model, optimizers=build_optimizer(config.optimizer, model), device=device, **settings)
     except (ValueError, FileNotFoundError) as error:
@@ -58,6 +71,7 @@ def build_trainer(config: RunConfig, *, callbacks: Sequence[Callback] = ()) -> T
             raise
         fix = "Correct the setting. python_log_level=debug shows where the error arose."
         raise ComposerExtError("Composer can't set up this run.", str(error), fix) from error
+    restore_random_state(trainer)
     if config.log_config:
         trainer.logger.log_hyperparameters(_logged_settings(config, model))
     return trainer
@@ -97,6 +111,12 @@ def _microbatch_size(config: RunConfig, device: Device) -> int | str:
     size = config.microbatch_size(dist.get_world_size())
     if config.device_train_microbatch_size != "auto":
         return size
+    if device.name == "gpu" and is_sharded(config):
+        raise ComposerExtError(
+            "`device_train_microbatch_size: auto`, the default, does not work with fsdp_config.",
+            "It finds the size by running out of memory, from which FSDP2's ranks can't recover together.",
+            "Give a number. `composer-ext plan YAML device_train_microbatch_size=8` says whether 8 fits, and how.",
+        )
     if device.name == "gpu":
         return "auto"
     warn(f"device_train_microbatch_size: auto needs a GPU. Here a microbatch is the rank's whole batch of {size}.")
@@ -105,7 +125,8 @@ def _microbatch_size(config: RunConfig, device: Device) -> int | str:
 
 def _model(config: RunConfig, tokenizer: Any) -> ComposerModel:
     eos_token_id = config.train_loader.dataset.eos_token_id
-    return build_model(config.model, meta=False, tokenizer=tokenizer, eos_token_id=eos_token_id, seed=config.seed)
+    meta = starts_on_meta(config)
+    return build_model(config.model, meta=meta, tokenizer=tokenizer, eos_token_id=eos_token_id, seed=config.seed)
 
 
 def _data(config: RunConfig, tokenizer: Any, model: Any, batch_size: int) -> dict[str, Any]:
@@ -137,9 +158,10 @@ def _data(config: RunConfig, tokenizer: Any, model: Any, batch_size: int) -> dic
 
 def _checkpoints(config: RunConfig) -> dict[str, Any]:
     keys = {key for key in RunConfig.model_fields if key.startswith(("save_", "load_"))}
-    sharded = config.fsdp_config is not None and config.fsdp_config.state_dict_type == "sharded"
-    latest = "latest-sharded-rank{rank}" if sharded else "latest-rank{rank}.pt"
-    return {"save_latest_filename": latest, **config.model_dump(include={*keys, "autoresume"}, exclude_none=True)}
+    return {
+        "save_latest_filename": latest_filename(config),
+        **config.model_dump(include={*keys, "autoresume"}, exclude_none=True),
+    }
 
 
 def _logged_settings(config: RunConfig, model: ComposerModel) -> dict[str, Any]:
