@@ -179,7 +179,11 @@ class Options(Section):
 
     def with_defaults(self, settings: Mapping[str, Any]) -> "Options":
         """These options, with `settings` standing in for what was not given."""
-        return Options.model_validate(_merged(settings, self.given()))
+        return Options.model_validate(self.over(settings))
+
+    def over(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """What was given, laid over `settings`, as plain data."""
+        return _merged(settings, self.given())
 
     def conflicts(self) -> Iterator[Problem]:
         checkpoint, uses_te = self.checkpoint, self.fp8.backend == "te"

@@ -9,6 +9,14 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# tests/te needs a process of its own for each release of TE, which test_te_releases.py starts.
+if "TE_VERSION" in os.environ:
+    from tests.te_harness.install import install
+
+    install(os.environ["TE_VERSION"])
+else:
+    collect_ignore = ["te"]
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):

@@ -1,0 +1,130 @@
+"""`fp8_ckpt`: Composer's events, and the order of the steps."""
+
+from typing import Any
+
+from composer.core import Algorithm, Event, State
+from composer.loggers import Logger
+from torch import nn
+
+from composer_ext.config.inherit import inherit
+from composer_ext.console import notice, table
+from composer_ext.environment.gate import admit
+from composer_ext.errors import ComposerExtError, warn
+from composer_ext.options import Options
+from composer_ext.sharding.units import named_units
+from composer_ext.takeover import mark_fsdp_units, take_fsdp_settings
+from composer_ext.toggle import Toggle
+from composer_ext.transform import Applied, transform
+from composer_ext.validation import validate
+
+FORMAT_VERSION = 1
+_EVENTS = (Event.INIT, Event.AFTER_LOAD, Event.FIT_START, Event.BATCH_START, Event.AFTER_BACKWARD)
+
+
+class FP8Checkpointing(Algorithm):
+    """Train a model's repeated blocks in FP8, with activation checkpointing that changes no bit of the result.
+
+    The keyword arguments are the keys of `fp8_ckpt` in docs/options.md, with plain dicts for the sections:
+    `fp8`, `checkpoint`, `compile`, `blocks`, `fsdp_units`, `fsdp_reshard`, `budget` and `check`.
+    """
+
+    applied: Applied
+    toggle: Toggle
+
+    def __init__(self, **options: Any) -> None:
+        self.options = self._given = validate(Options, options, "algorithms.fp8_ckpt")
+        self.precision_config: dict[str, Any] | None = None
+        self._restored = False
+
+    def __repr__(self) -> str:
+        return f"FP8Checkpointing({', '.join(f'{key}={value!r}' for key, value in self._given.given().items())})"
+
+    def match(self, event: Event, state: State) -> bool:
+        return event in _EVENTS
+
+    def apply(self, event: Event, state: State, logger: Logger) -> None:
+        match event:
+            case Event.INIT:
+                self._prepare(state)
+            case Event.AFTER_LOAD if state.timestamp.batch > 0 and not self._restored:
+                self._report_changes({"backend": "none"})
+            case Event.FIT_START:
+                self._prove(state, logger)
+            case Event.BATCH_START:
+                self.toggle.follow_schedule()
+                self.applied.backend.start_step()
+            case Event.AFTER_BACKWARD:
+                self.applied.backend.finish_microbatch()
+
+    def _prepare(self, state: State) -> None:
+        """Check, plan, convert, checkpoint, compile. The Trainer shards next, and `_prove` verifies."""
+        precision_config = self.precision_config or state.precision_config
+        around = {"fsdp_config": take_fsdp_settings(state), "precision_config": precision_config}
+        options = inherit(self._given, around)
+        options = admit(options, "cuda" if state.device.name == "gpu" else "cpu", state.model)
+        if precision_config and options.fp8.recipe != "delayed":
+            warn("`precision_config` has no effect: it belongs to TE's delayed recipe, which this run does not use.")
+        self.options = options
+        self.applied = transform(state.model, options, precision_config)
+        self.toggle = Toggle(self.applied, state)
+        self._restored = False
+        units = self.fsdp_units(state.model)
+        if state.fsdp_config is not None:
+            mark_fsdp_units(state.model, units, self.applied.blocks)
+            if options.fsdp_reshard is not None:
+                warn("`fsdp_reshard` has no effect under Composer's own FSDP, which has one setting for all units.")
+
+    def fsdp_units(self, model: nn.Module) -> dict[str, nn.Module] | None:
+        return None if self.options.fsdp_units is None else named_units(model, self.applied.blocks, self.options)
+
+    def _prove(self, state: State, logger: Logger) -> None:
+        self.applied.verify()
+        self.toggle.warn_if_never_on()
+        self.toggle.follow_schedule()
+        rows = self.applied.rows() | {"Precision": self.toggle.describe()}
+        if describe := getattr(self.applied.model, "describe", None):
+            rows |= describe()
+        if not state.fsdp_enabled and (self._given.fsdp_units or self._given.fsdp_reshard):
+            warn("`fsdp_units` and `fsdp_reshard` have no effect: this run is not sharded.")
+        notice(table("fp8_ckpt", ["", ""], rows.items()))
+        logger.log_hyperparameters({f"fp8_ckpt/{name}": value for name, value in rows.items()})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "numerics": self._numerics(),
+            "library": self.applied.backend.library,
+            "toggle": self.toggle.state_dict(),
+            "scales": self.applied.backend.scales(self.applied.layers),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["format_version"] > FORMAT_VERSION:
+            raise ComposerExtError(
+                "This checkpoint was written by a later composer-ext.",
+                f"Its fp8_ckpt state has format {state['format_version']}; this release reads up to {FORMAT_VERSION}.",
+                "Upgrade composer-ext, or start from the weights alone with `load_weights_only: true`.",
+            )
+        self._restored = True
+        saved, now = state["numerics"], self._numerics()
+        self._report_changes(saved)
+        if all(saved.get(key) == now.get(key) for key in ("backend", "recipe")):
+            self.toggle.load_state_dict(state["toggle"])
+            self.applied.backend.load_scales(self.applied.layers, state["scales"])
+
+    def _numerics(self) -> dict[str, Any]:
+        """The settings that change the result. Checkpointing is not among them."""
+        fp8 = self.options.fp8
+        if fp8.backend == "none":
+            return {"backend": "none"}
+        keys = {"backend", "recipe", "start", "stop", "cache_weights", "all_gather"}
+        return fp8.model_dump(include=keys) | {"layers": sorted(self.applied.layers)}
+
+    def _report_changes(self, saved: dict[str, Any]) -> None:
+        now = self._numerics()
+        changed = [key for key in now if key in saved and saved[key] != now[key]]
+        changes = [f"fp8.{key} was {saved[key]} and is now {now[key]}" for key in changed if key != "layers"]
+        if "layers" in changed:
+            changes.append(f"other layers are in FP8 ({len(saved['layers'])} before, {len(now['layers'])} now)")
+        if changes:
+            warn(f"This run resumes with other numerics than its checkpoint had: {'; '.join(changes)}.")

@@ -1,0 +1,1 @@
+"""Find the blocks, choose what to recompute, and route it through a checkpoint and the compiler."""

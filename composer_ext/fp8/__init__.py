@@ -1,0 +1,1 @@
+"""FP8 backends, and the conversion of linear layers to them."""
