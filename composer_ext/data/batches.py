@@ -86,10 +86,11 @@ class TokenDataset(Dataset):
 class RankSampler(DistributedSampler):
     """This rank's share of the order. Composer tells only a DistributedSampler which epoch it is."""
 
-    def __init__(self, dataset: TokenDataset, world_size: int, rank: int, train: bool) -> None:
+    def __init__(self, dataset: TokenDataset, world_size: int, rank: int, train: bool, stop: int | None = None) -> None:
         # Ranks need equal shares. Training drops the odd samples; evaluation pads, and Composer discounts the padding.
         super().__init__(dataset, world_size, rank, drop_last=train)
         self._tokens, self._train, self._start = dataset, train, 0
+        self._stop = min(stop or len(dataset), len(dataset))
 
     def set_epoch(self, epoch: int) -> None:
         # Evaluation stays at epoch 0, so that its losses can be compared with one another.
@@ -99,7 +100,7 @@ class RankSampler(DistributedSampler):
     def __iter__(self) -> Iterator[int]:
         order, world_size = self._tokens.order, self.num_replicas
         samples = chain.from_iterable(block.tolist() for block in order.samples(self.epoch, self._start))
-        left = max(len(order) - self._start, 0)
+        left = max(self._stop - self._start, 0)
         share = left // world_size if self._train else self.num_samples
         return islice(chain(samples, repeat(0)), self.rank, share * world_size, world_size)
 

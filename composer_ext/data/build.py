@@ -33,8 +33,12 @@ def build_loader(
     vocab_size: int,
     seed: int,
     train: bool,
+    subset_batches: int = -1,
 ) -> DataSpec:
-    """Every rank must call this."""
+    """Every rank must call this.
+
+    Composer counts `train_subset_num_batches` from where a run resumed, so the loader ends the epoch itself.
+    """
     settings, world_size = config.dataset, dist.get_world_size()
     _warn_of_settings(settings, tokenizer, max_seq_len)
     length = settings.max_seq_len or max_seq_len
@@ -68,7 +72,7 @@ def build_loader(
     loader = DataLoader(
         dataset,
         device_batch_size,
-        sampler=RankSampler(dataset, world_size, dist.get_global_rank(), train),
+        sampler=RankSampler(dataset, world_size, dist.get_global_rank(), train, max(subset_batches, 0) * batch_size),
         collate_fn=lambda batch: batch,
         drop_last=drop_last,
         pin_memory=config.pin_memory and torch.cuda.is_available(),

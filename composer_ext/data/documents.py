@@ -110,5 +110,5 @@ def _require_utf8(path: Path, first_line: int, text: str) -> None:
         raise ComposerExtError(
             f"{path}, line {line}: the file is not UTF-8 text.",
             f"It has the byte 0x{ord(bad[0]) & 0xFF:02x} there, so it is binary or in another encoding.",
-            "Save it as UTF-8.",
+            "Save it as UTF-8, with no NUL bytes.",
         )

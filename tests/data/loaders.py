@@ -13,7 +13,9 @@ from composer_ext.validation import validate
 PROSE = "The café opened at nine.\n\nZoë ordered thé, and then more thé.  It rained.\n" * 4
 
 
-def loader(local=None, *, batch=2, length=8, train=True, tokenizer="bytes", vocab_size=1000, outer=None, **dataset):
+def loader(
+    local=None, *, batch=2, length=8, train=True, tokenizer="bytes", vocab_size=1000, outer=None, subset=-1, **dataset
+):
     settings = {"dataset": {"local": local and str(local), **dataset}, **(outer or {})}
     return build_loader(
         validate(LoaderConfig, settings),
@@ -23,6 +25,7 @@ def loader(local=None, *, batch=2, length=8, train=True, tokenizer="bytes", voca
         vocab_size=vocab_size,
         seed=1,
         train=train,
+        subset_batches=subset,
     )
 
 

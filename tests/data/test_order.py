@@ -112,13 +112,15 @@ class Recorder(Callback):
         self.seen.append(numbers(state.batch["input_ids"].tolist()))
 
 
-def train(local, batch, duration, workers=0, **keywords):
+def train(local, batch, duration, workers=0, subset=-1, **keywords):
     """The numbers of the samples in each step."""
     model, recorder = Scale(), Recorder()
+    data = loader(local, batch=batch, shuffle=True, shuffle_block_size=8, outer={"num_workers": workers}, subset=subset)
     trainer = Trainer(
         model=model,
         optimizers=torch.optim.SGD(model.parameters(), lr=0),
-        train_dataloader=loader(local, batch=batch, shuffle=True, shuffle_block_size=8, outer={"num_workers": workers}),
+        train_dataloader=data,
+        train_subset_num_batches=subset,
         max_duration=duration,
         callbacks=[recorder],
         progress_bar=False,
@@ -143,6 +145,12 @@ def test_a_resume_neither_repeats_nor_skips(tmp_path, write, workers):
         assert train(local, 6, "11ba", workers, load_path=str(tmp_path / f"{step}.pt")) == whole[step:]
     halves = train(local, 3, "6ba", load_path=str(tmp_path / "2.pt"))
     assert [halves[0] + halves[1], halves[2] + halves[3]] == whole[2:4]
+
+
+def test_a_resume_in_a_shortened_epoch(tmp_path):
+    local = numbered_text(tmp_path / "a.txt", 26)
+    whole = train(local, 2, "6ba", subset=3, save_folder=str(tmp_path))
+    assert train(local, 2, "6ba", subset=3, load_path=str(tmp_path / "2.pt")) == whole[2:]
 
 
 def on_two_ranks(folder, cache):
