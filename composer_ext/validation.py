@@ -25,6 +25,12 @@ class Section(BaseModel):
         """Options that are each valid but cannot go together."""
         yield from ()
 
+    @classmethod
+    def key_paths(cls, given: Mapping[str, Any]) -> list[str]:
+        """What an unknown key may have meant: the section's own keys, and those one level down."""
+        inner = {name: type(it.default) for name, it in cls.model_fields.items() if isinstance(it.default, Section)}
+        return [*cls.model_fields, *(f"{name}.{key}" for name, it in inner.items() for key in it.model_fields)]
+
     @model_validator(mode="wrap")
     @classmethod
     def _report_everything(cls, given: Any, build: Callable[[Any], Self]) -> Self:
@@ -34,7 +40,7 @@ class Section(BaseModel):
         try:
             section = build(given)
         except ValidationError as error:
-            problems = problems_in(error, cls.model_fields)
+            problems = problems_in(error, cls.key_paths(given))
             # Conflicts among the other keys belong in the same report, up to the first that depends on a wrong one.
             with suppress(AttributeError):
                 for conflict in _valid_part(cls, given, [key for key, _ in problems]).conflicts():
@@ -124,7 +130,7 @@ def settings_error(problems: Sequence[Problem]) -> SettingsError:
     return error
 
 
-def problems_in(error: ValidationError, valid_keys: Iterable[str] = ()) -> list[Problem]:
+def problems_in(error: ValidationError, key_paths: Sequence[str] = ()) -> list[Problem]:
     problems = []
     for item in error.errors():
         location = item["loc"]
@@ -134,7 +140,10 @@ def problems_in(error: ValidationError, valid_keys: Iterable[str] = ()) -> list[
             case "value_error":
                 text = str(item["ctx"]["error"])
             case "extra_forbidden":
-                text = f"Unknown key. {did_you_mean(location[-1], valid_keys)}"
+                misplaced = [path for path in key_paths if path.endswith(f".{location[-1]}")]
+                valid = [path for path in key_paths if "." not in path]
+                advice = f"Did you mean `{misplaced[0]}`?" if misplaced else did_you_mean(location[-1], valid)
+                text = f"Unknown key. {advice}"
             case "missing":
                 text = "This key is required."
             case "model_type":

@@ -15,6 +15,8 @@ from composer_ext.validation import settings_error, validate
 SHIPPED = Path(__file__).parents[1] / "yamls"
 
 _OVERRIDE = re.compile(r"\s*([\w-]+(?:\.[\w-]+|\[[0-9]+\])*)\s*=(.*)", re.DOTALL)
+# YAML would read a comment, a mapping, an alias or a list in these. In an argument they are a path or a glob.
+_TEXT_NOT_YAML = re.compile(r"""[#!&*%@`|>]|(?![\[{'"]).*(\s#|:\s|:$|\n)|[\[{][^\[\]{}]*[\]}]\s*[^\s,\]}]""")
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> RunConfig:
@@ -76,9 +78,7 @@ def parse_override(override: str) -> tuple[KeyPath, Any]:
         raise too_deep(source)
     if len(text) > MAX_BYTES:
         raise past_limit(source, f"It is larger than {MAX_BYTES // 2**20} MiB.")
-    # In a file these start a comment or a mapping. In an argument they are part of a name or a path.
-    is_plain = not text.startswith(("[", "{", "'", '"'))
-    if (is_plain and re.search(r"(^|\s)#|:(\s|$)|\n|^[!&*%@`|>]", text)) or re.match(r"\{\w+\}[^\s]", text):
+    if _TEXT_NOT_YAML.match(text):
         return keys, text
     try:
         value = parse_mapping(f"value: {text}", source).get("value")

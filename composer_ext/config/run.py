@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, PositiveFloat
@@ -24,7 +24,7 @@ from composer_ext.config.fields import (
 from composer_ext.config.fsdp import FSDPSettings
 from composer_ext.config.inherit import inherit
 from composer_ext.config.left_out import left_to_foundry
-from composer_ext.config.model import ModelConfig
+from composer_ext.config.model import ModelConfig, MPTConfig
 from composer_ext.config.optimizer import OptimizerConfig
 from composer_ext.errors import ComposerExtError
 from composer_ext.options import Names, Options
@@ -165,6 +165,17 @@ class RunConfig(Section):
     """Only for `icl_tasks`: a warning when set."""
     icl_subset_num_batches: int | None = None
     """Only for `icl_tasks`: a warning when set."""
+    device_train_batch_size: Any = None
+    """Follows from the world size: a warning when set."""
+    device_train_grad_accum: Any = None
+    """Follows from the world size: a warning when set."""
+    n_gpus: Any = None
+    """The launcher sets the world size: a warning when set."""
+
+    @classmethod
+    def key_paths(cls, given: Mapping[str, Any]) -> list[str]:
+        variables = given["variables"] if isinstance(given.get("variables"), dict) else {}
+        return [*cls.model_fields, *(f"variables.{name}" for name in variables), "algorithms.fp8_ckpt"]
 
     @property
     def fp8_ckpt(self) -> Options | None:
@@ -219,6 +230,11 @@ class RunConfig(Section):
             for key in keys:
                 if getattr(self, key) and not getattr(self, needed):
                     yield f"{key} has no effect without {needed}."
+        for key in ("device_train_batch_size", "device_train_grad_accum", "n_gpus"):
+            if getattr(self, key) is not None:
+                yield f"{key} has no effect: it follows from the world size and global_train_batch_size."
+        if (length := self.train_loader.dataset.max_seq_len) not in (None, self.max_seq_len):
+            yield f"max_seq_len is {self.max_seq_len}, but samples have {length} tokens, as train_loader.dataset says."
         saving = sorted(key for key in self.model_fields_set - {"save_folder"} if key.startswith("save_"))
         if saving and not self.save_folder:
             yield f"No checkpoint is saved: there is no save_folder for {', '.join(saving)}."
@@ -245,6 +261,10 @@ class RunConfig(Section):
         labels = [loader.label for loader in self.eval_loaders]
         if len(labels) > 1 and (None in labels or len(set(labels)) < len(labels)):
             yield "eval_loader", "Each loader in a list needs a `label` of its own."
+        if isinstance(self.model, MPTConfig):
+            length = max(it.dataset.max_seq_len or self.max_seq_len for it in (self.train_loader, *self.eval_loaders))
+            if length > self.model.max_seq_len:
+                yield "max_seq_len", f"Samples of {length} tokens exceed `model.max_seq_len: {self.model.max_seq_len}`."
 
     def _fp8_conflicts(self) -> Iterator[Problem]:
         if "fp8_ckpt" not in self.algorithms:

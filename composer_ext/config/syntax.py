@@ -82,6 +82,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> Compos
     line = lines[number]
     if problem.startswith(("YAML node expansion", "YAML aliases expand")):
         return past_limit(source, f"It expands a hundredfold through aliases, or past {MAX_NODES} keys and values.")
+    if "nesting depth" in problem:  # libyaml reads ahead, and meets its own limit first.
+        return too_deep(source)
     if (key := problem.removeprefix("found duplicate key ")) != problem:
         cause, fix = f"The key `{key}` appears twice.", _merged_form(key, text, source) or "Keep one of the two."
     elif "\t" in line[: len(line) - len(line.lstrip())]:

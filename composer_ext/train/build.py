@@ -139,6 +139,7 @@ def _data(config: RunConfig, tokenizer: Any, model: Any, batch_size: int) -> dic
             vocab_size=model.vocab_size,
             seed=config.seed,
             train=train,
+            subset_batches=config.train_subset_num_batches if train else -1,
         )
 
     data: dict[str, Any] = {"train_dataloader": load(config.train_loader, batch_size, True)}
