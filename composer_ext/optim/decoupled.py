@@ -1,0 +1,96 @@
+"""Optimizers whose weight decay follows the schedule but not the size of the learning rate.
+
+Their class names and state are those of Composer's and llm-foundry's, so checkpoints resume in either direction.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from composer import optim
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim.adamw import adamw
+from torch.optim.optimizer import ParamsT
+
+
+class DecoupledAdamW(optim.DecoupledAdamW):
+    """Composer's optimizer, with its loop over parameters replaced by torch's fused kernel."""
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = _run(closure)
+        for group in self.param_groups:
+            parameters = _to_update(group)
+            moments = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
+            states = [self._state_of(parameter, moments) for parameter in parameters]
+            adamw(
+                [_local(parameter) for parameter in parameters],
+                [_local(parameter.grad) for parameter in parameters],
+                [_local(state["exp_avg"]) for state in states],
+                [_local(state["exp_avg_sq"]) for state in states],
+                [_local(state["max_exp_avg_sq"]) for state in states if group["amsgrad"]],
+                [state["step"] for state in states],
+                fused=True,
+                amsgrad=group["amsgrad"],
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                lr=group["lr"],
+                # The kernel decays by lr × weight_decay.
+                weight_decay=group["weight_decay"] / group["initial_lr"],
+                eps=group["eps"],
+                maximize=False,
+            )
+        return loss
+
+    def _state_of(self, parameter: Tensor, moments: list[str]) -> dict[str, Tensor]:
+        state = self.state[parameter]
+        if "step" not in state:
+            state["step"] = torch.zeros((), device=parameter.device)
+            state.update({name: torch.zeros_like(parameter) for name in moments})
+        # Loading leaves the count on the CPU, and the kernel reads it beside the parameter.
+        state["step"] = state["step"].to(parameter.device, torch.float32)
+        return state
+
+
+class DecoupledLionW(torch.optim.Optimizer):
+    """Lion (Chen et al., 2023): each weight moves by the learning rate, along the sign of a smoothed gradient."""
+
+    def __init__(
+        self, params: ParamsT, lr: float = 1e-4, betas: tuple[float, float] = (0.9, 0.99), weight_decay: float = 0.0
+    ) -> None:
+        super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
+        for group in self.param_groups:
+            group["initial_lr"] = group["lr"]
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = _run(closure)
+        for group in self.param_groups:
+            fast, slow = group["betas"]
+            decay = group["weight_decay"] * group["lr"] / group["initial_lr"]
+            for parameter in _to_update(group):
+                state = self.state[parameter]
+                if not state:
+                    state["exp_avg"] = torch.zeros_like(parameter)
+                weight, gradient, average = map(_local, (parameter, parameter.grad, state["exp_avg"]))
+                if decay:
+                    weight.mul_(1 - decay)
+                weight.sub_(average.lerp(gradient, 1 - fast).sign_(), alpha=group["lr"])
+                average.lerp_(gradient, 1 - slow)
+        return loss
+
+
+def _run(closure: Callable[[], Any] | None) -> Any:
+    # Composer runs forward and backward inside the closure, so gradients exist only after it.
+    with torch.enable_grad():
+        return closure() if closure else None
+
+
+def _to_update(group: dict[str, Any]) -> list[Any]:
+    return [parameter for parameter in group["params"] if parameter.grad is not None and parameter.requires_grad]
+
+
+def _local(tensor: Tensor) -> Tensor:
+    """Updates are elementwise, so each rank can work on its own shard."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
