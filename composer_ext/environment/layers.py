@@ -1,0 +1,101 @@
+"""The shapes of the layers that are meant for FP8, from a YAML or from a built model."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from composer_ext.config.model import HFConfig, MPTConfig
+from composer_ext.environment.job import Layer
+from composer_ext.options import FP8Options
+from composer_ext.selectors import match_globs, select
+
+Widths = dict[str, tuple[int, int]]
+
+_IN_BLOCK = re.compile(r"((?:.*?\.)??[0-9]+)\.(.+)")
+# Hugging Face models whose blocks have Llama's seven layers.
+_LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "olmo", "olmo2")
+
+
+def mpt_layers(model: MPTConfig, options: FP8Options) -> tuple[Layer, ...]:
+    width, queries, keys = model.d_model, model.n_heads * model.head_width, model.kv_heads * model.head_width
+    if model.attn_config.fused_qkv:
+        block = {"attn.Wqkv": (width, queries + 2 * keys)}
+    else:
+        block = {"attn.Wq": (width, queries), "attn.Wk": (width, keys), "attn.Wv": (width, keys)}
+    block |= {"attn.out_proj": (queries, width), "ffn.up_proj": (width, model.ffn_width)}
+    block["ffn.down_proj"] = (model.ffn_width, width)
+    if model.ffn_config.ffn_type == "mptglu":
+        block["ffn.gate_proj"] = block["ffn.up_proj"]
+    in_block = ["norm_1", "norm_2", *["attn.q_ln", "attn.k_ln"] * (model.attn_config.qk_ln or model.attn_config.qk_gn)]
+    others = ["transformer.wte", "transformer.norm_f", *["transformer.wpe"] * model.learns_positions]
+    others += ["lm_head"] * (not model.tie_word_embeddings)
+    others += [f"transformer.blocks.{index}.{name}" for index in range(model.n_layers) for name in in_block]
+    linears = _repeated("model.transformer.blocks", model.n_layers, block)
+    return chosen(linears, options, [f"model.{name}" for name in others])
+
+
+def hf_settings(model: HFConfig) -> dict[str, Any]:
+    """The model's config.json, if it is on this machine. Nothing is downloaded."""
+    name = model.pretrained_model_name_or_path
+    with suppress(ImportError, OSError, ValueError, TypeError):
+        file: object = Path(name, "config.json").expanduser()
+        if not Path(name).expanduser().is_dir():
+            from huggingface_hub import try_to_load_from_cache
+
+            file = try_to_load_from_cache(name, "config.json")
+        return {**json.loads(Path(str(file)).read_text(encoding="utf-8-sig")), **model.config_overrides}
+    return {}
+
+
+def hf_layers(settings: Mapping[str, Any], options: FP8Options) -> tuple[Layer, ...] | None:
+    sizes = [
+        settings.get(key) for key in ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers")
+    ]
+    if settings.get("model_type") not in _LIKE_LLAMA or not all(isinstance(size, int) and size > 0 for size in sizes):
+        return None
+    width, inner, heads, count = map(int, sizes)  # type: ignore[arg-type]
+    head = settings.get("head_dim") or width // heads
+    queries, keys = heads * head, (settings.get("num_key_value_heads") or heads) * head
+    block = {
+        **{"self_attn.q_proj": (width, queries), "self_attn.k_proj": (width, keys), "self_attn.v_proj": (width, keys)},
+        **{"self_attn.o_proj": (queries, width), "mlp.gate_proj": (width, inner), "mlp.up_proj": (width, inner)},
+        "mlp.down_proj": (inner, width),
+    }
+    return chosen(_repeated("model.model.layers", count, block), options)
+
+
+def linears_of(modules: Iterable[tuple[str, Any]]) -> Widths:
+    """The widths of those named modules that are linear layers, torch's or TE's."""
+    found = {name: (getattr(module, "in_features", 0), getattr(module, "out_features", 0)) for name, module in modules}
+    return {name: widths for name, widths in found.items() if all(widths)}
+
+
+def chosen(linears: Widths, options: FP8Options, other_modules: Iterable[str] | None = None) -> tuple[Layer, ...]:
+    """The layers in numbered blocks that `options` leave in FP8.
+
+    Only with `other_modules` is every name known, so that a glob that matches none is an error.
+    """
+    places = {name: match for name in linears if (match := _IN_BLOCK.fullmatch(name))}
+    blocks = list(dict.fromkeys(match[1] for match in places.values()))
+    left_out = {blocks[index] for index in select(options.bf16_blocks, len(blocks))}
+    names = dict.fromkeys(outer for name in [*(other_modules or ()), *linears] for outer in _enclosing(name))
+    left_out |= match_globs(
+        options.exclude, [*names, *(options.exclude if other_modules is None else ())], "fp8.exclude"
+    )
+    kept = Counter(
+        (match[2], *linears[name]) for name, match in places.items() if left_out.isdisjoint(_enclosing(name))
+    )
+    return tuple(Layer(*layer, count) for layer, count in kept.items())
+
+
+def _repeated(prefix: str, count: int, block: Widths) -> Widths:
+    return {f"{prefix}.{index}.{name}": widths for index in range(count) for name, widths in block.items()}
+
+
+def _enclosing(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]

@@ -1,0 +1,120 @@
+"""Rules on how Transformer Engine (TE) is installed: a meta package, a core for one CUDA major, a torch extension."""
+
+import re
+from collections.abc import Iterator
+
+from packaging.version import Version
+
+from composer_ext.environment.compatibility import before, data, series
+from composer_ext.environment.facts import FLASH, TE, Facts
+from composer_ext.environment.findings import Finding
+from composer_ext.environment.job import Job
+from composer_ext.environment.rules import fixes
+
+_NEEDS_DRIVER = re.compile(r"0 active drivers|libcuda\.so|no NVIDIA driver|libnvidia-ml")
+
+
+def installation(facts: Facts, job: Job) -> Iterator[Finding]:
+    if job.backend != "te":
+        yield from _unused(facts)
+        return
+    if TE not in facts.present and TE not in facts.packages:
+        faults = [Finding("te-missing", "error", "Transformer Engine is not installed.", fixes.install_te(facts))]
+    else:
+        # A fault in the packages is the cause of the failed import, and says more.
+        faults = [*_packages(facts), *_cuda_major(facts)] or list(_import(facts))
+    yield from faults
+    if facts.on_gpu and any("pip install" in fault.fix for fault in faults):
+        yield from _can_install(facts)
+
+
+def _unused(facts: Facts) -> Iterator[Finding]:
+    if (failure := facts.failure(TE)) and not (facts.assumed and _NEEDS_DRIVER.search(failure)):
+        yield Finding(
+            "te-import",
+            "warning",
+            f"Transformer Engine can't be imported: {failure}. This run does not need it, and `composer-ext train` "
+            "hides it. Elsewhere, as in the `composer` launcher, it can break `import composer`.",
+            fixes.uninstall_te(facts),
+        )
+
+
+def _packages(facts: Facts) -> Iterator[Finding]:
+    parts = {name: package for name, package in facts.packages.items() if name.startswith(TE)}
+    is_wheel = TE in parts and parts[TE].pure_python
+    if not is_wheel and parts.keys() <= {TE}:
+        return  # A source build is one package that holds everything.
+    lacks = []
+    if not _cores(facts):
+        lacks.append("its core library")
+    if f"{TE}-torch" not in parts:
+        lacks.append("its torch extension")
+    found = ", ".join(f"{name} {package.version}" for name, package in parts.items())
+    if not is_wheel:
+        message = f"Parts of TE's wheels are installed without their meta package: {found}."
+    elif lacks:
+        message = f"TE lacks {' and '.join(lacks)}: only {found} is installed."
+    elif len({package.version for package in parts.values()}) > 1:
+        message = f"TE's packages are of different releases: {found}."
+    else:
+        return
+    yield Finding("te-packages", "error", message, fixes.install_te(facts))
+
+
+def _cuda_major(facts: Facts) -> Iterator[Finding]:
+    cores, cuda = _cores(facts), facts.torch.cuda
+    if len(cores) > 1:
+        message = f"Both {' and '.join(cores)} are installed, and one overwrites the other's files."
+    elif cores and cuda and cores != [f"{TE}-cu{fixes.cuda_major(facts)}"]:
+        message = f"{cores[0]} is installed, and torch is built for CUDA {cuda}."
+    elif facts.version(f"{TE}-cu12") == Version("2.6.0") and (TE not in facts.imports or facts.failure(TE)):
+        message = f"The {TE}-cu12 2.6.0 wheel asks for CUDA 13's libraries."
+    else:
+        return
+    yield Finding("te-cuda-major", "error", message, fixes.install_te(facts))
+
+
+def _import(facts: Facts) -> Iterator[Finding]:
+    failure = facts.failure(TE)
+    if not failure:
+        return
+    message, fix = f"Transformer Engine can't be imported: {failure}.", fixes.install_te(facts)
+    library = re.search(r"lib(?:cublas|cublasLt|cudart|nvrtc)\.so\.([0-9]+)", failure)
+    if _NEEDS_DRIVER.search(failure) and (facts.assumed or not facts.driver):
+        yield Finding("not-checked", "info", f"TE's import was not checked, as it needs a driver: {failure}.")
+        return
+    if library and library[1] != fixes.cuda_major(facts):
+        yield Finding("te-cuda-major", "error", f"{message} torch is built for CUDA {facts.torch.cuda}.", fix)
+        return
+    if "flash_attn" in failure:
+        message += f" TE imports {FLASH}, which is the broken one."
+        fix = fixes.install_flash(facts, rebuild=True)
+    elif re.search(r"libcudnn\S*: (cannot open|undefined symbol)|cudnn shared object not found", failure):
+        folder = facts.tools.pip_cudnn
+        fix = fixes.use_cudnn(folder) if folder else f"pip install nvidia-cudnn-cu{fixes.cuda_major(facts)}"
+    elif "undefined symbol" in failure:
+        message += f" {fixes.torch_abi(facts)}"
+    yield Finding("te-import", "error", message, fix)
+
+
+def _can_install(facts: Facts) -> Iterator[Finding]:
+    """What would stop the suggested install, which compiles the torch extension."""
+    tools, cuda, glibc = facts.tools, facts.torch.cuda, data()["te"]["glibc"]
+    if tools.glibc and before(tools.glibc, glibc):
+        message = f"TE's core wheel needs glibc {glibc}, and this system has {tools.glibc}."
+        yield Finding("te-glibc", "warning", message, "Use a newer system image, or build TE from source.")
+    toolkit = f"Install or load the CUDA {cuda or '12'} toolkit, then: export CUDA_HOME=/path/to/it"
+    if not tools.nvcc:
+        yield Finding("te-build-tools", "warning", "TE's install compiles an extension, and nvcc is absent.", toolkit)
+    elif cuda and series(tools.nvcc)[0] != series(cuda)[0]:
+        message = f"TE's install would compile with nvcc {tools.nvcc}, and torch is built for CUDA {cuda}."
+        yield Finding("te-build-tools", "warning", message, toolkit)
+    if not tools.compiler:
+        yield Finding("te-build-tools", "warning", "TE's install needs a C++ compiler.", "apt-get install g++")
+    if not tools.cudnn_header:
+        fix = fixes.use_cudnn(tools.pip_cudnn or "/path/to/cudnn")
+        yield Finding("te-build-tools", "warning", "TE's install would not find cudnn.h.", fix)
+
+
+def _cores(facts: Facts) -> list[str]:
+    return [name for name in facts.packages if name.startswith(f"{TE}-cu")]

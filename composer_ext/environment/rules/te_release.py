@@ -1,0 +1,61 @@
+"""Rules on what each release of Transformer Engine (TE) needs, and what it gets wrong."""
+
+from collections.abc import Iterator
+
+from packaging.version import Version
+
+from composer_ext.environment.compatibility import before, data, row_for
+from composer_ext.environment.facts import TE, Facts
+from composer_ext.environment.findings import Finding
+from composer_ext.environment.job import Job
+from composer_ext.environment.rules.fixes import install_te, install_torch
+
+
+def te_in_use(facts: Facts, job: Job) -> Version | None:
+    """TE's version, if this job runs on it."""
+    return facts.version(TE) if job.backend == "te" else None
+
+
+def recipe(facts: Facts, job: Job) -> Iterator[Finding]:
+    if te := te_in_use(facts, job):
+        needs = data()["recipes"][job.recipe]
+        on_blackwell = any(major >= 10 for major, _ in facts.capabilities)
+        first = needs.get("te_on_blackwell", needs["te"]) if on_blackwell else needs["te"]
+        if before(te, first):
+            message = f"The {job.recipe} recipe needs TE {first} here, and {te} is installed."
+            yield Finding(
+                "te-recipe", "error", message, f"Either {job.set_fp8('recipe', 'delayed')}, or: {install_te(facts)}"
+            )
+
+
+def recompute(facts: Facts, job: Job) -> Iterator[Finding]:
+    te, reentrant = te_in_use(facts, job), job.options.checkpoint.reentrant
+    if not te or not job.recomputes or before(te, data()["recipes"][job.recipe]["te"]):
+        return
+    for bug in data()["te"]["recompute_bugs"]:
+        in_release = before(te, bug["fixed"]) and not before(te, bug.get("since", "0.0"))
+        if (
+            in_release
+            and job.recipe in bug.get("recipes", [job.recipe])
+            and bug.get("reentrant", reentrant) == reentrant
+        ):
+            message = f"TE {te} {bug['effect']} (fixed in {bug['fixed']}, by TE's pull request {bug['pull']})."
+            yield Finding("te-recompute", "error", message, install_te(facts))
+
+
+def cuda_libraries(facts: Facts, job: Job) -> Iterator[Finding]:
+    te, cuda, cudnn, known = te_in_use(facts, job), facts.torch.cuda, facts.torch.cudnn, data()["te"]
+    if not te or not cuda:
+        return
+    if before(cuda, floor := row_for(known["cuda_since"], te)):
+        message = f"TE {te} needs CUDA {floor}, and torch is built for {cuda}."
+        yield Finding("cuda-version", "error", message, install_torch(facts))
+    if cudnn and before(cudnn, floor := row_for(known["cudnn_since"], te)):
+        message = f"TE {te} needs cuDNN {floor}, and torch loads {cudnn}."
+        if before(te, known["cudnn_enforced"]):
+            yield Finding("cudnn-version", "warning", f"{message} Its linear layers may work.", install_torch(facts))
+        elif TE not in facts.imports or facts.failure(TE):  # Else TE found a newer cuDNN of its own.
+            yield Finding("cudnn-version", "error", message, install_te(facts))
+    if facts.packages[TE].pure_python and not before(te, "2.0") and before(te, "2.6") and before(cuda, "12.8"):
+        message = f"TE {te}'s wheel assumes a newer cuBLAS than CUDA {cuda} may have: the first matmul can fail."
+        yield Finding("te-cublas", "warning", message, f"Try it with `--probe`, or: {install_te(facts)}")
