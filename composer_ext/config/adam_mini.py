@@ -17,6 +17,7 @@ def _split(value: Any) -> str | int:
 
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Partition = dict[str, Annotated[str | int, BeforeValidator(_split)]]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -28,7 +29,7 @@ class AdamMiniOptions(Section):
     """Multiplied by the learning rate, as in torch's AdamW. Norms and biases never decay."""
     whole_v: bool = False
     """One block for all of a layer's V, which the method's authors advise for short runs."""
-    partition: dict[str, Annotated[str | int, BeforeValidator(_split)]] | None = None
+    partition: Partition | None = None
     """Globs on layer or parameter names, each with its blocks: row, whole, element, or a number of rows."""
     verbose: bool = False
     """Print the partition before the first step."""
