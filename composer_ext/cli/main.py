@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from composer_ext.cli.check import check
+from composer_ext.cli.compare import compare
 from composer_ext.cli.train import train
 from composer_ext.console import console
 from composer_ext.errors import ComposerExtError, UsageError
@@ -17,6 +18,7 @@ from composer_ext.errors import ComposerExtError, UsageError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(train)
 app.command()(check)
+app.command()(compare)
 
 
 def _print_version(asked: bool) -> None:
