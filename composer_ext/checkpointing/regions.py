@@ -23,7 +23,7 @@ class Region:
 
 def choose_regions(blocks: Mapping[str, nn.Module], options: CheckpointOptions) -> list[Region]:
     targets = options.targets if isinstance(options.targets, dict) else {"block": options.targets}
-    keeps = _keep_by_block(options, len(blocks))
+    keeps = keep_by_block(options, len(blocks))
     regions: list[Region] = []
     for part, selector in targets.items():
         for index in sorted(select(selector, len(blocks))):
@@ -53,7 +53,7 @@ def choose_regions(blocks: Mapping[str, nn.Module], options: CheckpointOptions) 
     return regions
 
 
-def _keep_by_block(options: CheckpointOptions, count: int) -> dict[int, Keep]:
+def keep_by_block(options: CheckpointOptions, count: int) -> dict[int, Keep]:
     keeps: dict[int, Keep] = {}
     for keep, selector in options.keep.items() if isinstance(options.keep, dict) else [(options.keep, "all")]:
         for index in select(selector, count):
