@@ -1,0 +1,47 @@
+"""What to tell someone whose budget is too small."""
+
+import math
+from collections.abc import Iterator
+
+from composer_ext.errors import ComposerExtError
+from composer_ext.options import Options
+from composer_ext.planner.estimate import Estimate
+from composer_ext.planner.job import Job
+from composer_ext.planner.timeline import COPIES, GRADIENTS, STATE, TRACED, WEIGHTS
+from composer_ext.sizes import format_size
+
+
+class OverBudgetError(ComposerExtError):
+    """No plan fits."""
+
+
+def over_budget(job: Job, options: Options, budget: int, smallest: Estimate) -> OverBudgetError:
+    least = job.hardware.with_reserve(smallest.peak)
+    # Rounded up, so that the figure can be pasted.
+    enough = f"{math.ceil(least / 2**30 * 100) / 100}GiB" if least >= 2**30 else f"{math.ceil(least / 2**20 * 10) / 10}MiB"
+    sizes = sorted([*smallest.by_kind.items(), ("reserve", least - smallest.peak)], key=lambda item: -item[1])
+    ways = sorted(_ways_out(job, options, smallest.by_kind), reverse=True)
+    return OverBudgetError(
+        f"No plan fits in {format_size(budget)}. The least that would fit is {enough}.",
+        f"That plan needs: {'; '.join(f'{kind} {format_size(size)}' for kind, size in sizes if size > least / 200)}.",
+        "".join([f"Raise the budget to {enough}, or:", *(f"\n- {way}" for _, way in ways)]),
+    )
+
+
+def _ways_out(job: Job, options: Options, sizes: dict[str, int]) -> Iterator[tuple[float, str]]:
+    """Each with about what it would save, to put them in order."""
+    sharded = sizes[WEIGHTS] + sizes[STATE] + sizes[GRADIENTS]
+    yield sum(sizes[kind] for kind in TRACED) / 2, "lower device_train_microbatch_size or max_seq_len"
+    if job.sharding and job.sharding.holds_gradients and job.shards > 1:
+        yield sizes[GRADIENTS], "set fsdp_config.reduce_every_microbatch=true, so that no rank holds whole gradients"
+    if job.shards < job.world_size:
+        yield sharded, "shard over all ranks, with fsdp_config.sharding_strategy=FULL_SHARD"
+    else:
+        yield (sizes[WEIGHTS] + sizes[STATE]) / 2, "shard over more devices, with FSDP"
+    if sizes[STATE] > 1.5 * sizes[WEIGHTS]:
+        yield sizes[STATE] / 2, "halve the optimizer's state with optimizer.name=adam_mini"
+    if options.fp8.cache_weights:
+        yield sizes[COPIES], "set fp8.cache_weights=false"
+    given = [f"checkpoint.{key}" for key in ("targets", "keep") if key in options.checkpoint.model_fields_set]
+    if given := given + [key for key in ("fsdp_units", "fsdp_reshard") if getattr(options, key) is not None]:
+        yield math.inf, f"remove {' and '.join(given)}, which the planner leaves as given"

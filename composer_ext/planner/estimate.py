@@ -1,0 +1,83 @@
+"""A whole step's memory and time, from the timeline of one microbatch."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from composer_ext.options import Options
+from composer_ext.planner.job import Job
+from composer_ext.planner.replay import Replay, phases
+from composer_ext.planner.te_model import cached_weight_bytes
+from composer_ext.planner.timeline import BUFFERS, COPIES, LOSS, STATE, STEP, WEIGHTS, Timeline, flops, seconds
+from composer_ext.planner.tracer import Tracer
+from composer_ext.planner.units import Unit, Weights
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Times are a whole step's, and are estimates from the hardware's rates."""
+
+    by_kind: dict[str, int]
+    """Bytes on a rank at the moment of the peak."""
+    recompute_fraction: float
+    """Of the forward's FLOPs."""
+    compute_seconds: float
+    exposed_seconds: float
+
+    @property
+    def peak(self) -> int:
+        return sum(self.by_kind.values())
+
+    @property
+    def step_seconds(self) -> float:
+        return self.compute_seconds + self.exposed_seconds
+
+
+class Estimator:
+    """Knows what does not depend on the plan. `plain` is the timeline with nothing recomputed."""
+
+    def __init__(self, job: Job, options: Options, tracer: Tracer, plain: Timeline, forward_flops: int) -> None:
+        self.job, self.carried = job, tracer.carried
+        self.weights = Weights(job, tracer.layers if options.fp8.all_gather else ())
+        self._plain_flops, self._forward_flops = flops(plain), forward_flops
+        state, step, step_seconds = (amount / job.shards for amount in tracer.optimizer_step())
+        self._step_bytes, self._step_seconds = int(step), step_seconds
+        self._ddp = job.sharding is None and job.world_size > 1
+        self._resident = {
+            WEIGHTS: self.weights.sharded + sum(buffer.nbytes for buffer in job.model.buffers()),
+            STATE: int(state),
+            COPIES: cached_weight_bytes(tracer.layers) if options.fp8.cache_weights else 0,
+            BUFFERS: self.weights.trainable if self._ddp else 0,  # DDP's buckets.
+        }
+
+    def microbatches(self, units: Mapping[str, Unit]) -> Iterator[Replay]:
+        """A replay for each kind of microbatch. Each starts with what the caller's run of the one before left."""
+        live = self._resident | {LOSS: self.carried}
+        for phase in phases(self.job.microbatches):
+            replay = Replay(self.job, self.weights, units, phase)
+            replay.carried = self.carried
+            for kind, size in live.items():
+                replay.add(kind, size)
+            yield replay
+            live = replay.live
+
+    def at_step(self, last: Replay) -> dict[str, int]:
+        return last.live | {STEP: self._step_bytes}
+
+    def compute_seconds(self, timeline: Timeline) -> float:
+        return seconds(timeline) * self.job.microbatches + self._step_seconds
+
+    def estimate(self, timeline: Timeline, reshards: Mapping[str, bool]) -> Estimate:
+        job, moments, exposed = self.job, [], 0.0
+        for replay in self.microbatches(self.weights.units(reshards)):
+            replay.run(timeline)
+            moments.append(replay.at_peak)
+            exposed += replay.exposed * phases(job.microbatches)[replay.phase]
+        if self._ddp:  # One all-reduce, beside the last backward, which is about two thirds of a microbatch.
+            reduction = 2 * job.hardware.collective_seconds(self.weights.trainable, job.world_size)
+            exposed = max(0, reduction - seconds(timeline) * 2 / 3)
+        return Estimate(
+            max([*moments, self.at_step(replay)], key=lambda moment: sum(moment.values())),
+            max(0, flops(timeline) - self._plain_flops) / max(self._forward_flops, 1),
+            self.compute_seconds(timeline),
+            exposed,
+        )

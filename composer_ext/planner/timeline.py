@@ -1,0 +1,77 @@
+"""What a trace gives: one microbatch as stretches of work between marks. No sharding has been applied to it."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+ROOT = ""
+"""The name of the whole model, and of the FSDP unit that holds what no other does."""
+
+TRACED = ACTIVATIONS, COPIES, LOSS = "activations", "weight copies (16-bit, FP8)", "logits and loss"
+WEIGHTS, GRADIENTS, STATE, STEP = "parameters", "gradients", "optimizer state", "optimizer step"
+GATHERED, BUFFERS = "gathered weights", "gather and scatter buffers"
+KINDS = (WEIGHTS, GRADIENTS, STATE, STEP, COPIES, ACTIVATIONS, LOSS, GATHERED, BUFFERS)
+
+Event = Literal["forward_start", "forward_end", "backward_start", "backward_end", "gradient"]
+
+
+class Work(NamedTuple):
+    peak: tuple[int, ...]
+    """The change in each of TRACED at the moment when their sum was highest."""
+    net: tuple[int, ...]
+    seconds: float
+    flops: int
+
+
+class Mark(NamedTuple):
+    """Where FSDP would act on the module `name`, or where the parameter `name` gets its gradient."""
+
+    event: Event
+    name: str
+
+
+Timeline = list[Work | Mark]
+
+
+def seconds(timeline: Timeline) -> float:
+    return sum(item.seconds for item in timeline if isinstance(item, Work))
+
+
+def flops(timeline: Timeline) -> int:
+    return sum(item.flops for item in timeline if isinstance(item, Work))
+
+
+def between(timeline: Timeline, start: Mark, stop: Mark) -> Timeline:
+    """From `start` to `stop`, with both. Empty when `start` never came, as in a frozen block's backward."""
+    if start not in timeline:
+        return []
+    rest = timeline[timeline.index(start) :]
+    return rest[: rest.index(stop) + 1] if stop in rest else rest
+
+
+def stretches(timeline: Timeline, blocks: Sequence[str]) -> list[tuple[Timeline, Timeline]]:
+    """The forward and the backward of what comes before the blocks, of each block, and of what follows them."""
+    places = {item: index for index, item in reversed([*enumerate(timeline)]) if isinstance(item, Mark)}
+    end, turn = places[Mark("backward_end", ROOT)], places[Mark("backward_start", ROOT)]
+    forward = [0, *(places[Mark("forward_start", name)] for name in blocks)]
+    forward += [places[Mark("forward_end", blocks[-1])] + 1, turn]
+    backward = [turn, *(places.get(Mark("backward_start", name), end) for name in reversed(blocks))]
+    backward += [places.get(Mark("backward_end", blocks[0]), end - 1) + 1, len(timeline)]
+    forwards, backwards = ([timeline[start:stop] for start, stop in pairwise(cuts)] for cuts in (forward, backward))
+    return [*zip(forwards, reversed(backwards), strict=True)]
+
+
+def with_offload(timeline: Timeline, block: str) -> Timeline:
+    """The timeline if all that `block` keeps waited in host memory from its forward to its backward."""
+    start, end, back = Mark("forward_start", block), Mark("forward_end", block), Mark("backward_start", block)
+    if back not in timeline:
+        return timeline
+    # Its output stays and its input goes, and the two are of one size.
+    nets = [item.net for item in between(timeline, start, end) if isinstance(item, Work)]
+    kept = tuple(map(sum, zip(*nets, strict=True)))
+    moves = {end: Work((0,) * len(kept), tuple(-size for size in kept), 0, 0), back: Work(kept, kept, 0, 0)}
+    return [step for item in timeline for step in ([item, moves[item]] if item in moves else [item])]  # type: ignore[index]
+
+
+def inside(name: str, outer: str) -> bool:
+    return f"{name}.".startswith(f"{outer}.")

@@ -1,0 +1,173 @@
+"""Run the real `transform`, forward, backward and optimizer step on fake tensors."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from composer_ext.errors import ComposerExtError
+from composer_ext.fp8.convert import load_backend
+from composer_ext.options import Options
+from composer_ext.planner.compiled import tracing_backend
+from composer_ext.planner.fakes import AsOnCuda, hollow_copy, untraceable
+from composer_ext.planner.internals import FakeTensorMode, tree_flatten, tree_map_only
+from composer_ext.planner.job import Job
+from composer_ext.planner.recorder import Recorder
+from composer_ext.planner.te_model import ModelledTE
+from composer_ext.planner.timeline import ROOT, Mark, Timeline, between, with_offload
+from composer_ext.transform import transform
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """A tensor's description, which unlike the tensor keeps no storage alive."""
+
+    shape: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Layout":
+        return cls(tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad)
+
+    def make(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, requires_grad=self.requires_grad)
+
+
+class Tracer:
+    """One fake copy of the job's model, converted to FP8 once and checkpointed anew for each trace."""
+
+    def __init__(self, job: Job, options: Options) -> None:
+        self._job = job
+        fsdp2 = job.sharding is not None and job.sharding.fsdp2
+        backend = ModelledTE(options.fp8, fsdp2) if options.fp8.backend == "te" else load_backend(options)
+        self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+        with self._faked():
+            self.model, _ = hollow_copy(job.model, (), "cpu", job.sharding.gather_dtype if job.sharding else None)
+            self._applied = transform(self.model.train(), options, backend=backend)
+            self._batch = tree_map_only(Tensor, lambda tensor: _Layout.of(tensor).make(), job.batch)
+        self.blocks, self.layers = self._applied.blocks, self._applied.layers
+        self.carried = 0
+        """Bytes of one microbatch's outputs, which Composer holds during the next one's forward."""
+        self._arguments: dict[nn.Module, Any] = {}
+
+    def whole(self, options: Options, units: Iterable[str]) -> Timeline:
+        """One microbatch, with marks round the blocks and `units`."""
+
+        def note_arguments(block: nn.Module, args: Any, kwargs: Any) -> None:
+            self._arguments[block] = tree_map_only(Tensor, _Layout.of, (args, kwargs))
+
+        with self._recording(options, [*self.blocks, *units], ROOT) as (recorder, stack):
+            for block in self.blocks.values():
+                stack.enter_context(block.register_forward_pre_hook(note_arguments, with_kwargs=True))
+            recorder.mark("forward_start", ROOT)
+            with self._autocast():
+                outputs = self.model(self._batch)
+                recorder.mark("forward_end", ROOT)
+                loss = self.model.loss(outputs, self._batch)  # type: ignore[operator]
+            recorder.mark("backward_start", ROOT)
+            _backward(loss["total"] if isinstance(loss, dict) and "total" in loss else loss)
+            recorder.mark("backward_end", ROOT)
+        self.carried = tensor_bytes(tree_flatten(outputs)[0])
+        return self._offloaded(recorder.timeline, options)
+
+    def block(self, name: str, options: Options, units: Iterable[str]) -> tuple[Timeline, Timeline]:
+        """One block's forward and backward, on the arguments that it got in the last whole trace."""
+        block = self.blocks[name]
+        with self._recording(options, [name, *units], name) as (recorder, _):
+            args, kwargs = tree_map_only(_Layout, _Layout.make, self._arguments[block])
+            args, kwargs = tree_map_only(Tensor, Tensor.clone, (args, kwargs))  # A leaf would outlive its use.
+            with self._autocast():
+                outputs = block(*args, **kwargs)
+            # The hidden states are the caller's until here. Masks and positions are all blocks' to the end.
+            shared = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, Tensor)][1:]
+            del args, kwargs
+            recorder.mark("forward_end", ROOT)
+            # Doubling gives the backward a gradient that is a whole tensor of its own.
+            loss = [(leaf * 2).sum() for leaf in tree_flatten(outputs)[0] if getattr(leaf, "requires_grad", False)]
+            del outputs
+            _backward(loss)
+            recorder.mark("backward_end", ROOT)
+            del shared
+        timeline = self._offloaded(recorder.timeline, options)
+        return (
+            between(timeline, Mark("forward_start", name), Mark("forward_end", ROOT))[:-1],
+            between(timeline, Mark("backward_start", name), Mark("backward_end", name)),
+        )
+
+    def optimizer_step(self) -> tuple[int, int, float]:
+        """Before sharding: the bytes of the optimizers' state, the most that a step adds, and its seconds."""
+        with self._faked():
+            model, optimizers = hollow_copy(self._job.model, self._job.optimizers, "cpu")
+            for parameter in model.parameters():
+                parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
+            with Recorder(self._job.hardware) as recorder:
+                for optimizer in optimizers:
+                    for group in optimizer.param_groups:
+                        if self._job.hardware.cuda and group.get("foreach", False) is None and not group.get("fused"):
+                            group["foreach"] = True  # torch's default on CUDA, which copies a whole moment.
+                    optimizer.step()
+                work = recorder.flush()
+        return sum(work.net), sum(work.peak) - sum(work.net), work.seconds
+
+    @contextmanager
+    def _faked(self) -> Iterator[None]:
+        # The run itself gives the warnings, and must draw the same random numbers with and without a budget.
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]), self._mode:
+            try:
+                yield
+            except ComposerExtError:
+                raise
+            except Exception as error:
+                cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+                raise untraceable(f"It does not run on tensors that have shapes but no values. {cause}") from error
+
+    @contextmanager
+    def _recording(self, options: Options, modules: Iterable[str], scope: str) -> Iterator[tuple[Recorder, ExitStack]]:
+        named = self.model.named_parameters() if scope == ROOT else self.blocks[scope].named_parameters(scope)
+        parameters = dict(named)
+        recorder = Recorder(self._job.hardware, parameters.values(), [*self.blocks][-1])
+        with ExitStack() as stack:
+            if (keywords := options.compile_keywords) is not None:
+                backend = tracing_backend(keywords.get("backend", "inductor"), recorder)
+                options = options.updated({"compile": {"backend": backend, "dynamic": False}})
+                stack.callback(torch.compiler.reset)  # Graphs for fake tensors would use up the run's allowance.
+            self._applied.reroute(options)
+            for name in dict.fromkeys(modules):
+                for hook in recorder.watch(self.model.get_submodule(name), name):
+                    stack.enter_context(hook)
+            for name, parameter in parameters.items():
+                if parameter.requires_grad:
+                    stack.enter_context(recorder.watch_gradient(parameter, name))
+            with self._faked(), torch.enable_grad(), recorder:
+                if self._job.hardware.cuda:
+                    stack.enter_context(AsOnCuda())
+                yield recorder, stack
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast("cpu", torch.bfloat16, enabled=self._job.autocast, cache_enabled=False)
+
+    def _offloaded(self, timeline: Timeline, options: Options) -> Timeline:
+        """Fake tensors have no host to go to. On a CPU, moving there frees nothing."""
+        if not (options.checkpoint.offload and self._job.hardware.cuda):
+            return timeline
+        names = [*self.blocks]
+        for region in self._applied.regions:
+            if region.part == "block":
+                timeline = with_offload(timeline, names[region.block_index])
+        return timeline
+
+
+def tensor_bytes(values: Iterable[Any]) -> int:
+    storages = {value.untyped_storage() for value in values if isinstance(value, Tensor)}
+    return sum(storage.nbytes() for storage in storages)
+
+
+def _backward(loss: Any) -> None:
+    if losses := [leaf.mean() for leaf in tree_flatten(loss)[0] if leaf.requires_grad]:
+        torch.autograd.backward(losses)  # Tensor.backward would leave AsOnCuda, which a recompute needs.
