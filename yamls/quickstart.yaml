@@ -17,6 +17,8 @@ model:
   vocab_size: 256
   attn_config:
     attn_impl: flash
+  init_config:
+    emb_init_std: 0.02
 
 algorithms:
   fp8_ckpt:
@@ -54,10 +56,10 @@ optimizer:
 
 scheduler:
   name: cosine_with_warmup
-  t_warmup: 0.1dur
+  t_warmup: 10ba
   alpha_f: 0.1
 
-max_duration: 100ba
+max_duration: 120ba
 global_train_batch_size: 8
 device_train_microbatch_size: 8
 precision: amp_bf16

@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 from composer_ext.cli.arguments import Overrides, Yaml
 from composer_ext.errors import ComposerExtError
@@ -17,6 +18,7 @@ def train(yaml: Yaml, overrides: Overrides = None) -> None:
     from composer_ext.config.load import load_config
     from composer_ext.environment.gate import preflight
 
+    _use_huge_pages()
     try:
         config = load_config(yaml, overrides or [])
         preflight(config, yaml, overrides or [])
@@ -30,3 +32,9 @@ def train(yaml: Yaml, overrides: Overrides = None) -> None:
     from composer_ext.train.run import run
 
     run(config)
+
+
+def _use_huge_pages() -> None:
+    """Each step maps its large CPU tensors anew, and 4 KiB pages make that slow. torch reads this setting once."""
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -17,6 +17,7 @@ from composer_ext.validation import Problem
 
 SIGNATURES = Path(__file__).with_name("components.json")
 
+# Of Composer's classes, those that apply to a language model and can't be made to run a command.
 CLASSES = {
     "scheduler": {
         "constant": "composer.optim.ConstantScheduler",
@@ -34,13 +35,11 @@ CLASSES = {
         "step": "composer.optim.StepScheduler",
     },
     "algorithms": {
-        "alibi": "composer.algorithms.Alibi",
         "ema": "composer.algorithms.EMA",
         "gradient_clipping": "composer.algorithms.GradientClipping",
         "layer_freezing": "composer.algorithms.LayerFreezing",
         "low_precision_layernorm": "composer.algorithms.LowPrecisionLayerNorm",
         "sam": "composer.algorithms.SAM",
-        "seq_length_warmup": "composer.algorithms.SeqLengthWarmup",
         "swa": "composer.algorithms.SWA",
     },
     "callbacks": {
@@ -80,7 +79,7 @@ CLASSES = {
 }
 _ONLY_IN_FOUNDRY = {
     "scheduler": "inv_sqrt_with_warmup",
-    "algorithms": "gated_linear_units",
+    "algorithms": "alibi gated_linear_units",
     "callbacks": "async_eval curriculum_learning dataset_swap env_logging eval_output_logging fdiff_metrics "
     "generate_callback global_lr_scaling hf_checkpointer kill_loss_spike layer_freezing loss_perp_v_len "
     "mbmoe_tok_per_expert mono_checkpoint_saver run_timeout scheduled_gc",
@@ -113,7 +112,7 @@ def name_problem(section: str, name: object, also: tuple[str, ...] = ()) -> str 
     if name in _ONLY_IN_FOUNDRY.get(section, "").split():
         return f"composer-ext leaves {name} to llm-foundry. {FOUNDRY_ROUTE}"
     for other in ("algorithms", "callbacks", "loggers"):
-        if name in [*CLASSES[other]] or (other, name) == ("algorithms", "fp8_ckpt"):
+        if str(name) in CLASSES[other] or (other, name) == ("algorithms", "fp8_ckpt"):
             return f"`{name}` belongs under `{other}`."
     return f"Unknown name `{name}`. {did_you_mean(name, names)}"
 

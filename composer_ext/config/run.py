@@ -233,8 +233,6 @@ class RunConfig(Section):
         for key in ("device_train_batch_size", "device_train_grad_accum", "n_gpus"):
             if getattr(self, key) is not None:
                 yield f"{key} has no effect: it follows from the world size and global_train_batch_size."
-        if (length := self.train_loader.dataset.max_seq_len) not in (None, self.max_seq_len):
-            yield f"max_seq_len is {self.max_seq_len}, but samples have {length} tokens, as train_loader.dataset says."
         saving = sorted(key for key in self.model_fields_set - {"save_folder"} if key.startswith("save_"))
         if saving and not self.save_folder:
             yield f"No checkpoint is saved: there is no save_folder for {', '.join(saving)}."

@@ -10,7 +10,7 @@ from composer.devices import Device
 from composer.models import ComposerModel
 from composer.utils import ParallelismConfig, dist, get_device, reproducibility
 
-from composer_ext.config.data import LoaderConfig
+from composer_ext.config.data import BUILTIN, BYTES, LoaderConfig
 from composer_ext.config.run import RunConfig
 from composer_ext.console import notice
 from composer_ext.data.build import build_loader, warn_if_not_held_out
@@ -142,6 +142,12 @@ def _data(config: RunConfig, tokenizer: Any, model: Any, batch_size: int) -> dic
             subset_batches=config.train_subset_num_batches if train else -1,
         )
 
+    real_data = any(source.local != BUILTIN for source in config.train_loader.dataset.sources)
+    if real_data and config.tokenizer.name == BYTES and model.vocab_size > 4 * tokenizer.vocab_size:
+        warn(
+            f"The bytes tokenizer has {tokenizer.vocab_size} tokens and the model {model.vocab_size:,}. Unless the "
+            "data is tokenized already, set tokenizer.name: the shipped MPTs are meant for EleutherAI/gpt-neox-20b."
+        )
     data: dict[str, Any] = {"train_dataloader": load(config.train_loader, batch_size, True)}
     if config.eval_loaders:
         eval_size = config.device_eval_batch_size or config.microbatch_size(dist.get_world_size())

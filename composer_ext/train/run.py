@@ -13,6 +13,7 @@ from composer import Trainer
 from composer_ext.config.run import RunConfig
 from composer_ext.console import notice
 from composer_ext.train.build import build_trainer
+from composer_ext.train.divergence import StopOnDivergence
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -21,7 +22,7 @@ def run(config: RunConfig) -> Trainer:
     """Train as the config says, and return the closed Trainer."""
     owns_process_group = not torch.distributed.is_initialized()
     with _stopping_once(), ExitStack() as cleanup:
-        trainer = build_trainer(config)
+        trainer = build_trainer(config, callbacks=[StopOnDivergence()])
         cleanup.callback(trainer.close)
         _fit(config, trainer)
     # Only after success: with a peer gone, NCCL can wait here for ever.
@@ -56,10 +57,10 @@ def _stopping_once() -> Iterator[None]:
     """Ctrl-C reaches every rank, and the launcher's SIGTERM follows at once: it must not break into the clean-up."""
 
     def stop(number: int, _: FrameType | None) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second Ctrl-C does not wait.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        stopped.append(signal.Signals(number))
-        sys.exit(128 + number)
+        if not stopped:
+            stopped.append(signal.Signals(number))
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second Ctrl-C does not wait.
+            sys.exit(128 + number)
 
     stopped: list[signal.Signals] = []
     before = {number: signal.signal(number, stop) for number in _STOP_SIGNALS}

@@ -10,6 +10,7 @@ from composer.utils import dist, parse_uri
 from composer_ext.algorithm import FP8Checkpointing
 from composer_ext.config.run import RunConfig
 from composer_ext.console import notice
+from composer_ext.errors import ComposerExtError
 from composer_ext.saving.resume import Loading
 from composer_ext.saving.saver import CheckpointSaver
 from composer_ext.sharding.callback import Sharding
@@ -30,11 +31,26 @@ def sharding_callbacks(config: RunConfig, model: Any, algorithms: Sequence[Algor
     if not is_sharded(config):
         notice("One device: nothing is sharded, and of fsdp_config only the activation_* keys apply.")
         return []
+    _refuse_what_needs_whole_weights(config)
     world_size = dist.get_world_size()
     fp8_ckpt = next((algorithm for algorithm in algorithms if isinstance(algorithm, FP8Checkpointing)), None)
     initial_tensors = model.initial_tensors(config.seed) if starts_on_meta(config) else None
     microbatches = ceil(config.device_batch_size(world_size) / config.microbatch_size(world_size))
     return [Sharding(config.fsdp_config, fp8_ckpt, initial_tensors, microbatches)]
+
+
+def _refuse_what_needs_whole_weights(config: RunConfig) -> None:
+    """These parts of Composer take a shard for the whole tensor. Some then fail, and the others are silently wrong."""
+    keys = [f"algorithms.{name}" for name in ("ema", "swa") if name in config.algorithms]
+    keys += [f"callbacks.{name}" for name in ("optimizer_monitor",) if name in config.callbacks]
+    if config.algorithms.get("gradient_clipping", {}).get("clipping_type") == "adaptive":
+        keys.append("algorithms.gradient_clipping.clipping_type: adaptive")
+    if keys:
+        raise ComposerExtError(
+            f"{', '.join(keys)} can't be used with fsdp_config.",
+            "Composer wrote this for whole weights, and FSDP2 gives it shards.",
+            "Remove it, or set fsdp_config=null to keep the whole model on every rank.",
+        )
 
 
 def saving_callbacks(config: RunConfig) -> list[Callback]:
