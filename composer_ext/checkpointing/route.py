@@ -15,7 +15,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
-from torch.utils.checkpoint import noop_context_fn
 
 from composer_ext.checkpointing.call import Arguments, Call, Checkpoint
 from composer_ext.checkpointing.compiling import GraphBreak, compile_apart, memory_budget
@@ -82,13 +81,14 @@ class Route:
         self._has_inner_regions = has_inner_regions
         self._keeps = keep not in (None, "nothing")
         self._kept_something = False
-        contexts = traced_contexts(keep, self._note_kept) if keep and self._keeps else noop_context_fn
+        # Dynamo can't trace torch's default `context_fn` when it is passed by name.
+        contexts = {"context_fn": traced_contexts(keep, self._note_kept)} if keep and self._keeps else {}
         traceable = router.traceable and not router.options.reentrant
         call = torch.compiler.disable(self._call)
 
         def traced(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             run = lambda args, kwargs: forward(module, *args, **kwargs)  # noqa: E731
-            return torch_checkpoint(run, args, kwargs, use_reentrant=False, context_fn=contexts)
+            return torch_checkpoint(run, args, kwargs, use_reentrant=False, **contexts)
 
         def entry(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
