@@ -11,6 +11,8 @@ import torch
 from torch._dynamo.exc import Unsupported as GraphBreak
 from torch._functorch import config as partitioner
 
+from composer_ext.cpu_matmul import with_onednn
+
 __all__ = ["GraphBreak", "compile_apart", "memory_budget"]
 
 
@@ -24,7 +26,9 @@ def compile_apart(function: Callable[..., Any], keywords: Mapping[str, Any]) -> 
     def block(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    return torch.compile(FunctionType(block.__code__.replace(), globals(), closure=block.__closure__), **keywords)
+    return torch.compile(
+        FunctionType(block.__code__.replace(), globals(), closure=block.__closure__), **with_onednn(keywords)
+    )
 
 
 def memory_budget(share: float | None) -> AbstractContextManager[Any]:

@@ -1,5 +1,6 @@
 """The YAML's `model` section, with llm-foundry's keys and defaults. Nothing here imports torch."""
 
+import os
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
@@ -125,7 +126,7 @@ class HFConfig(_AnyModel):
     )
     """Changes to its config, such as `num_hidden_layers: 4`."""
     trust_remote_code: bool = False
-    """Run Python code from the model's repository."""
+    """Run Python code from the model's repository. Needs COMPOSER_EXT_TRUST_REMOTE_CODE=1 in the environment too."""
     use_auth_token: bool = False
     """Insist on a Hugging Face token. One that you have saved is sent anyway."""
     attn_implementation: str | None = None
@@ -140,6 +141,12 @@ class HFConfig(_AnyModel):
     load_in_8bit: Annotated[Any, left_to_foundry("8-bit loading", False)] = None
 
     def conflicts(self) -> Iterator[Problem]:
+        if self.trust_remote_code and os.environ.get("COMPOSER_EXT_TRUST_REMOTE_CODE") != "1":
+            yield (
+                "trust_remote_code",
+                "A YAML alone never runs code. Remove this key, or if you trust that repository, also set "
+                "COMPOSER_EXT_TRUST_REMOTE_CODE=1 in the environment.",
+            )
         if self.use_flash_attention_2 and self.attn_implementation not in (None, "flash_attention_2"):
             yield "attn_implementation", "This contradicts `use_flash_attention_2: true`. Remove one of the two."
 

@@ -126,7 +126,7 @@ def _construct(config: PretrainedConfig, settings: HFConfig, attention: str | No
 def _not_loaded(source: str, error: Exception) -> ComposerExtError:
     fix = "Check the name or folder, the model's settings, and for a gated model that HF_TOKEN is set."
     if "trust_remote_code" in str(error):
-        fix = "If you trust the code in that repository, set model.trust_remote_code=true."
+        fix = "If you trust its code, set model.trust_remote_code=true and COMPOSER_EXT_TRUST_REMOTE_CODE=1."
     return ComposerExtError(f"`{source}` does not load as a causal language model.", str(error)[:600].strip(), fix)
 
 

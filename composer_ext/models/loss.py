@@ -2,7 +2,7 @@
 
 Logits are a language model's largest tensor: tokens × vocabulary. Their gradient, softmax minus one-hot, is known
 as soon as they are. So forward makes the logits of a chunk of tokens, turns them into their gradient in place, passes
-that on to the hidden states and the weight, and reuses the buffer. Nothing is computed twice, and backward only scales.
+that on to the hidden states and the weight, and frees them. Nothing is computed twice, and backward only scales.
 """
 
 from typing import Any, NamedTuple
@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
+
+from composer_ext.cpu_matmul import add_matmul, matmul
 
 IGNORED = -100
 
@@ -57,7 +59,7 @@ def fused_cross_entropy(
 
 def chunk_rows(tokens: int) -> int:
     # Each chunk reads the weight and its gradient once more, which a matmul of under 256 rows can't hide.
-    return min(max(-(-tokens // 8), 256), 4096, tokens)
+    return min(max(-(-tokens // 8), 256), 4096)
 
 
 class _FusedCrossEntropy(torch.autograd.Function):
@@ -72,33 +74,32 @@ class _FusedCrossEntropy(torch.autograd.Function):
         dtype: torch.dtype,
         wanted: list[bool],
     ) -> Tensor:
-        # Matmuls run in `dtype`; the softmax and all sums are `wide`. Autocast leaves in-place and out= calls alone.
+        # Matmuls run in `dtype`; the softmax and all sums are `wide`.
         wide = torch.promote_types(dtype, torch.float32)
         d_hidden, d_weight, d_bias = (
-            tensor.new_empty(tensor.shape, dtype=kind) if tensor is not None and want else None
-            for tensor, kind, want in zip((hidden, weight, bias), (dtype, wide, wide), wanted, strict=True)
+            tensor.new_zeros(tensor.shape, dtype=wide) if tensor is not None and want else None
+            for tensor, want in zip((hidden, weight, bias), wanted, strict=True)
         )
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         counted = (targets != IGNORED)[:, None]
         targets = targets[:, None].where(counted, 0)
-        rows = chunk_rows(len(hidden))
-        buffer = hidden.new_empty(rows, len(weight))
         total = hidden.new_zeros((), dtype=wide)
+        rows = chunk_rows(len(hidden))
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
             states, count = hidden[chunk], counted[chunk]
-            logits = torch.mm(states, weight.T, out=buffer[: len(states)])
+            logits = matmul(states, weight.T)
             if bias is not None:
                 logits += bias.to(dtype)
-            losses = _losses(logits, targets[chunk], shape, wide, to_gradient=any(wanted))
-            total += losses.where(count, 0).sum()
+            total += _losses(logits, targets[chunk], shape, wide, to_gradient=any(wanted)).where(count, 0).sum()
             # Ignored tokens are zeroed on the narrow side of each product, which spares a pass over the logits.
             if d_hidden is not None:
-                torch.mm(logits, weight, out=d_hidden[chunk]).mul_(count)
+                d_hidden[chunk] = matmul(logits, weight) * count
             if d_weight is not None:
-                _add_product(d_weight, logits.T, states * count, first=start == 0)
+                add_matmul(d_weight, logits.T, states * count)
             if d_bias is not None:
-                _add_product(d_bias[:, None], logits.T, count.to(dtype), first=start == 0)
+                d_bias += count[:, 0].to(dtype) @ logits
+            del logits  # before the next chunk's are made
         ctx.scale = shape.scale
         ctx.save_for_backward(d_hidden, d_weight, d_bias)
         return total
@@ -108,7 +109,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
         # In place, to spare a copy of the weight. A second backward through the same loss is then torch's error.
         factor = d_total * ctx.scale
-        gradients = [None if saved is None else saved.to(factor.dtype).mul_(factor) for saved in ctx.saved_tensors]
+        gradients = [None if saved is None else saved.mul_(factor) for saved in ctx.saved_tensors]
         return *gradients, None, None, None, None
 
 
@@ -131,12 +132,3 @@ def _losses(logits: Tensor, targets: Tensor, shape: LogitShape, wide: torch.dtyp
         if scores is not logits:
             logits.copy_(scores)
     return -picked
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:
-    if total.dtype == left.dtype:
-        total.addmm_(left, right, beta=0 if first else 1)
-    elif first:
-        total.copy_(left @ right)
-    else:
-        total.add_(left @ right)
