@@ -1,6 +1,8 @@
 """What the checker reports. Users name these ids in waivers and scripts, so an id never changes its meaning."""
 
-from collections.abc import Collection, Iterable
+import re
+import shlex
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
@@ -48,7 +50,6 @@ IDS = {
     "fp8-memory": "TE holds FP8 copies of weights, beside the originals.",
     "layer-shape": "A layer's widths are not multiples of what the recipe needs.",
     "layer-small": "Layers are too small to gain from FP8.",
-    "token-shape": "Without `fp8_ckpt`, a microbatch's token count does not suit FP8.",
     "torch-checkpoint": "Without `fp8_ckpt`, torch's checkpoint would recompute TE layers.",
     "te-extra-state": "Without `fp8_ckpt`, a sharded checkpoint of TE layers can't be resumed.",
     "batch-size": "The batch sizes do not divide among the ranks.",
@@ -98,6 +99,15 @@ def presented(findings: Iterable[Finding], waive: Collection[str]) -> list[Findi
             finding = replace(finding, severity="info", message=f"Waived {finding.severity}: {finding.message}")
         shown.append(replace(finding, message=redact(finding.message), fix=redact(finding.fix)))
     return sorted(shown, key=lambda finding: get_args(Severity).index(finding.severity))
+
+
+def with_yaml(findings: Iterable[Finding], arguments: Sequence[str]) -> list[Finding]:
+    """Put the user's YAML and overrides where a suggested command says YAML."""
+    filled = shlex.join(arguments)
+    return [
+        replace(finding, fix=re.sub(r"(composer-ext \w+) YAML", lambda match: f"{match[1]} {filled}", finding.fix))
+        for finding in findings
+    ]
 
 
 def as_error(problem: str, found: list[Finding], advice: str = "") -> ComposerExtError:

@@ -39,8 +39,13 @@ def admit(options: Options, device_type: str, model: "nn.Module | None" = None) 
     return agree(job, device_type, waivers(options), enforce=options.check is not False).options
 
 
-def agree(job: Job, device_type: str, waive: Collection[str], *, enforce: bool = True) -> Job:
-    """Judge the job on every rank, and raise the same error on all, or return the job that all will run."""
+def agree(
+    job: Job, device_type: str, waive: Collection[str], *, enforce: bool = True, said: set[Finding] | None = None
+) -> Job:
+    """Judge the job on every rank, and raise the same error on all, or return the job that all will run.
+
+    `said` holds the warnings already given, for a caller that checks more than once.
+    """
     from composer_ext.environment import ranks  # It imports torch, which `preflight` must not.
 
     def judged(job: Job) -> list[ranks.Report]:
@@ -53,7 +58,9 @@ def agree(job: Job, device_type: str, waive: Collection[str], *, enforce: bool =
         if any(report.backend != fallback for report in reports):
             reports = judged(job)
     findings = list(dict.fromkeys([*reasons, *ranks.merged(reports, waive)])) if enforce else reasons
-    _announce(findings)
+    said = set() if said is None else said
+    _announce(finding for finding in findings if finding not in said)
+    said.update(findings)
     if errors(findings):
         raise as_error(_PROBLEM, errors(findings))
     return job

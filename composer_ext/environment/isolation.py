@@ -4,18 +4,20 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from composer_ext.environment.redaction import redact
 
 
-def run_python(arguments: Sequence[str], seconds: float, *, scratch: str | None = None) -> str:
+def run_python(arguments: Sequence[str], seconds: float, variables: Mapping[str, str] | None = None) -> str:
     """Run the child to its end, and say how it ended. This matters only if it left no result."""
     # A file, not a pipe: a process that the child started could hold a pipe open for ever.
-    with tempfile.TemporaryFile("w+", errors="replace", dir=scratch) as output:
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
         command = [sys.executable, "-P", *arguments]
         try:
-            code = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, timeout=seconds)
+            code = subprocess.run(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, timeout=seconds, env=variables
+            )
         except subprocess.TimeoutExpired:
             return f"it did not finish in {seconds:g} s"
         output.seek(0)

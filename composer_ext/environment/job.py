@@ -28,7 +28,6 @@ class StockFP8:
 
     torch_checkpoint: bool = False
     sharded_save: bool = False
-    microbatch_tokens: int | None = None
 
 
 @dataclass(frozen=True)

@@ -38,16 +38,23 @@ def mpt_layers(model: MPTConfig, options: FP8Options) -> tuple[Layer, ...]:
     return chosen(linears, options, [f"model.{name}" for name in others])
 
 
-def hf_settings(model: HFConfig) -> dict[str, Any]:
-    """The model's config.json, if it is on this machine. Nothing is downloaded."""
-    name = model.pretrained_model_name_or_path
-    with suppress(ImportError, OSError, ValueError, TypeError):
-        file: object = Path(name, "config.json").expanduser()
-        if not Path(name).expanduser().is_dir():
-            from huggingface_hub import try_to_load_from_cache
+def hub_file(name: str, file: str, revision: str | None = None, cache: str | None = None) -> Path | None:
+    """A file of a Hugging Face model or tokenizer, if it is on this machine. Nothing is downloaded."""
+    with suppress(ImportError, OSError, ValueError):
+        if (folder := Path(name).expanduser()).is_dir():
+            return folder / file
+        from huggingface_hub import try_to_load_from_cache
 
-            file = try_to_load_from_cache(name, "config.json")
-        return {**json.loads(Path(str(file)).read_text(encoding="utf-8-sig")), **model.config_overrides}
+        if isinstance(found := try_to_load_from_cache(name, file, cache, revision), str):
+            return Path(found)
+    return None
+
+
+def hf_settings(model: HFConfig) -> dict[str, Any]:
+    """The model's config.json with its overrides, or nothing if that can't be read here."""
+    with suppress(OSError, ValueError, TypeError):
+        if file := hub_file(model.pretrained_model_name_or_path, "config.json"):
+            return {**json.loads(file.read_text(encoding="utf-8-sig")), **model.config_overrides}
     return {}
 
 

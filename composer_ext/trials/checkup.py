@@ -9,7 +9,7 @@ from composer_ext.config.load import load_config, parse_override
 from composer_ext.config.overrides import with_value
 from composer_ext.environment.collect import collect
 from composer_ext.environment.facts import TE, Facts
-from composer_ext.environment.findings import Finding, errors, from_error, known_ids, presented
+from composer_ext.environment.findings import Finding, errors, from_error, known_ids, presented, with_yaml
 from composer_ext.environment.from_config import examine_config
 from composer_ext.environment.gate import waivers
 from composer_ext.environment.gpus import find_gpu
@@ -73,7 +73,7 @@ def check_up(request: Request) -> tuple[Facts | None, list[Finding]]:
     if request.rehearse:
         options = _options_for_here(verdict, waive)
         findings += run_trial("rehearse", config, options, hide_te=broken_te and options.fp8.backend != "te")
-    return verdict.facts, presented(findings, waive)
+    return verdict.facts, presented(with_yaml(findings, request.arguments), waive)
 
 
 def _require_sense(request: Request) -> None:

@@ -70,9 +70,6 @@ def stock_fp8(facts: Facts, job: Job) -> Iterator[Finding]:
     if job.stock.sharded_save:
         message = "TE's `_extra_state` changes size once FP8 has run, so a sharded checkpoint may fail to load."
         yield Finding("te-extra-state", "warning", message, f"{_ADD_FP8_CKPT}, or use `state_dict_type: full`.")
-    if (tokens := job.stock.microbatch_tokens) and tokens % 16:
-        message = f"A microbatch has {tokens} tokens, and FP8's backward needs a multiple of 16."
-        yield Finding("token-shape", "error", message, f"{_ADD_FP8_CKPT}: it pads the tokens.")
 
 
 def _fitting(job: Job) -> list[Layer]:
