@@ -36,7 +36,7 @@ def next_tokens(labels: Tensor) -> Tensor:
 def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The type in which a matmul on `tensor` would run here."""
     device = tensor.device.type
-    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    autocast = device != "meta" and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if autocast else tensor.dtype
 
 

@@ -31,4 +31,4 @@ def build_norm(kind: str, width: int, eps: float, *, bias: bool) -> nn.Module:
 
 def _no_autocast(x: Tensor) -> torch.autocast:
     # The meta device has no autocast to turn off.
-    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
+    return torch.autocast("cpu" if x.device.type == "meta" else x.device.type, enabled=False)
