@@ -18,7 +18,15 @@ from composer_ext.transform import Applied, transform
 from composer_ext.validation import validate
 
 FORMAT_VERSION = 1
-_EVENTS = (Event.INIT, Event.AFTER_LOAD, Event.FIT_START, Event.BATCH_START, Event.AFTER_BACKWARD)
+_EVENTS = (
+    Event.INIT,
+    Event.AFTER_LOAD,
+    Event.FIT_START,
+    Event.BATCH_START,
+    Event.BEFORE_TRAIN_BATCH,
+    Event.AFTER_BACKWARD,
+    Event.BATCH_END,
+)
 
 
 class FP8Checkpointing(Algorithm):
@@ -52,6 +60,7 @@ class FP8Checkpointing(Algorithm):
                 self._prove(state, logger)
             case Event.BATCH_START:
                 self.toggle.follow_schedule()
+            case Event.BEFORE_TRAIN_BATCH | Event.BATCH_END:  # The first also precedes a retry.
                 self.applied.backend.start_step()
             case Event.AFTER_BACKWARD:
                 self.applied.backend.finish_microbatch()

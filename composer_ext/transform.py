@@ -1,6 +1,6 @@
 """Convert, checkpoint and compile a model in place. This needs no Trainer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,11 +29,14 @@ def transform(
 ) -> "Applied":
     """`backend` stands in for the one that `options` name, as when planning for a machine elsewhere."""
     _require_untouched(model)
+    took_over = take_over_gradient_checkpointing(model)
+    refuse_other_checkpoints(model)
     blocks = find_blocks(model, options.blocks)
     choose_regions(blocks, options.checkpoint)  # A wrong selector stops us before the model has changed.
     backend = backend or load_backend(options, precision_config)
     conversion = convert(model, blocks, backend)
     applied = Applied(model, backend, blocks, conversion, options)
+    applied.took_over_gradient_checkpointing = took_over
     for block in blocks.values():
         setattr(block, _MARK, True)
     return applied
@@ -46,7 +49,7 @@ class Applied:
         self, model: nn.Module, backend: Backend, blocks: dict[str, nn.Module], conversion: Conversion, options: Options
     ) -> None:
         self.model, self.backend, self.blocks, self.conversion = model, backend, blocks, conversion
-        self.took_over_gradient_checkpointing = take_over_gradient_checkpointing(model)
+        self.took_over_gradient_checkpointing = False
         self._route(options)
 
     def reroute(self, options: Options) -> None:
@@ -87,6 +90,17 @@ class Applied:
             yield
         self.backend.finish_microbatch()
 
+    def forward_backward(self, loss: Callable[[], torch.Tensor], new_step: bool = True) -> torch.Tensor:
+        """One microbatch outside a Trainer, in the Trainer's order: `loss()` under autocast, then its backward."""
+        if new_step:
+            self.backend.start_step()
+        device_type = next(self.model.parameters()).device.type
+        with self.autocast(device_type, autocast_dtype(device_type), self.model.training):
+            value = loss()
+        value.backward()
+        self.backend.finish_microbatch()
+        return value.detach()
+
     def verify(self) -> None:
         """Check that nothing has undone or doubled the work since."""
         refuse_other_checkpoints(self.model)
@@ -113,7 +127,6 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
 
 
 def _require_untouched(model: nn.Module) -> None:
-    refuse_other_checkpoints(model)
     for name, module in model.named_modules():
         if getattr(module, _MARK, False):
             raise ComposerExtError(

@@ -8,10 +8,10 @@ from composer_ext.validation import validate
 
 # llm-foundry names a part by its kind of module.
 _PARTS = {
-    "mptblock": ["block"],
-    **dict.fromkeys(["multihead_attention", "multiquery_attention", "grouped_query_attention"], ["attn"]),
-    **dict.fromkeys(["mptmlp", "mptglu", "te_ln_mlp"], ["ffn"]),
-    **dict.fromkeys(["layernorm", "low_precision_layernorm", "rmsnorm", "low_precision_rmsnorm"], ["norm_1", "norm_2"]),
+    "mptblock": ("block",),
+    **dict.fromkeys(["multihead_attention", "multiquery_attention", "grouped_query_attention"], ("attn",)),
+    **dict.fromkeys(["mptmlp", "mptglu", "te_ln_mlp"], ("ffn",)),
+    **dict.fromkeys(["layernorm", "low_precision_layernorm", "rmsnorm", "low_precision_rmsnorm"], ("norm_1", "norm_2")),
 }
 
 
@@ -46,5 +46,5 @@ def _targets(target: str | list[str] | Mapping[str, Any]) -> dict[str, Any]:
         # To llm-foundry, a bare number is a count of blocks.
         part: f"first-{selector}" if isinstance(selector, int) else selector
         for kind, selector in target.items()
-        for part in _PARTS.get(kind.lower(), [kind])
+        for part in _PARTS.get(kind.lower(), (kind,))
     }

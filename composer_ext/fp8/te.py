@@ -20,6 +20,7 @@ from composer_ext.fp8.padding import call_padded
 from composer_ext.fp8.te_delayed import DelayedScaling
 from composer_ext.options import FP8Options, alignment
 
+_RELEASE = version("transformer_engine")
 _RECIPE_CLASSES = {
     "tensorwise": "Float8CurrentScaling",
     "delayed": "DelayedScaling",
@@ -53,15 +54,15 @@ class TELinear(te.Linear, _StillLinear):
 
 
 class TEBackend(Backend):
+    library = f"Transformer Engine {_RELEASE}"
     checkpoint_name = "te.checkpoint"
     traceable = False
 
     def __init__(self, options: FP8Options, precision_config: Mapping[str, Any] | None) -> None:
         super().__init__(options)
-        self.library = f"Transformer Engine {version('transformer_engine')}"
         self.recipe = _recipe(options.recipe, precision_config)
         self.delayed = DelayedScaling(FP8GlobalStateManager, te.distributed) if options.recipe == "delayed" else None
-        self._step = self._microbatch = 0
+        self._step = 0
 
     def convert(self, layer: nn.Linear) -> nn.Module:
         has_bias = layer.bias is not None
@@ -125,7 +126,6 @@ class TEBackend(Backend):
         self._step += 1
 
     def finish_microbatch(self) -> None:
-        self._microbatch += 1
         if self.delayed and self.switch.on:
             self.delayed.update_gradient_scales()
 
@@ -151,8 +151,10 @@ class TEBackend(Backend):
 
     def _runs_in_fp8(self, layer: nn.Module, x: Tensor) -> bool:
         enabled = FP8GlobalStateManager.is_fp8_enabled()
+        if te.distributed.in_fp8_activation_recompute_phase():
+            enabled |= self.switch.on and _RELEASE.startswith("1.")  # TE 1.x recomputes outside its autocast.
         # Only a recompute runs a layer during backward, and torch has no public way to tell.
-        if self.switch.on and layer.training and not enabled and torch._C._current_graph_task_id() != -1:
+        elif self.switch.on and layer.training and not enabled and torch._C._current_graph_task_id() != -1:
             raise ComposerExtError(
                 "A TE layer was recomputed without FP8, which would give wrong gradients.",
                 "The model checkpoints it through torch's own checkpoint, which does not restore TE's FP8 state.",
@@ -164,16 +166,15 @@ class TEBackend(Backend):
         """TE's `is_first_microbatch`. Kept for each layer, since a layer may sit out a step's first microbatch."""
         if not self.options.cache_weights:
             return None
-        step, microbatch = vars(layer).get("weight_quantized_at", (-1, -1))
-        if step != self._step and torch.is_grad_enabled():
-            step, microbatch = vars(layer)["weight_quantized_at"] = self._step, self._microbatch
-        return step != self._step or microbatch == self._microbatch
+        stale = vars(layer).get("weight_quantized_in_step") != self._step
+        vars(layer)["weight_quantized_in_step"] = self._step
+        return stale
 
 
 def _recipe(name: str, precision_config: Mapping[str, Any] | None) -> Any:
     if not hasattr(recipes, _RECIPE_CLASSES[name]):
         raise ComposerExtError(
-            f"Transformer Engine {version('transformer_engine')} has no {name} recipe.",
+            f"Transformer Engine {_RELEASE} has no {name} recipe.",
             f"`{_RECIPE_CLASSES[name]}` came with a later release.",
             "Set `fp8.recipe: delayed`, or upgrade: `composer-ext check` gives the command.",
         )

@@ -1,0 +1,152 @@
+"""`fp8_monitor`: what FP8 loses, what memory is used, and a guard against non-finite steps."""
+
+import resource
+import sys
+from collections.abc import Mapping
+
+import torch
+from composer.core import Callback, Precision, State
+from composer.loggers import Logger
+from composer.utils import dist, ensure_tuple
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from composer_ext.algorithm import FP8Checkpointing
+from composer_ext.config.monitor import MonitorOptions
+from composer_ext.console import notice
+from composer_ext.errors import ComposerExtError, warn
+from composer_ext.fp8.range_loss import ROLES, RangeObserver
+from composer_ext.validation import validate
+
+_WORST_NAMED = 3
+_WORRYING_SHARE = {"flushed": 0.1, "clipped": 0.01}
+_MOST_SKIPS_IN_A_ROW = 3
+
+
+class FP8Monitor(Callback):
+    """Log the share of each layer's values that FP8 flushes to zero or clips, peak memory and allocation retries.
+
+    A non-finite loss or gradient stops the run before the update and before any save. With `on_nonfinite="skip"`
+    that batch is skipped instead, and the run goes on in bf16.
+    """
+
+    def __init__(self, interval: str | int = "100ba", on_nonfinite: str = "stop") -> None:
+        options = validate(
+            MonitorOptions, {"interval": interval, "on_nonfinite": on_nonfinite}, "callbacks.fp8_monitor"
+        )
+        self._interval, self._skips = int(str(options.interval).removesuffix("ba")), options.on_nonfinite == "skip"
+        self._algorithm: FP8Checkpointing | None = None
+        self._observer: RangeObserver | None = None
+        self._losses: list[Tensor] = []
+        self._retries = self._skipped_in_a_row = 0
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        self._algorithm = next((item for item in state.algorithms if isinstance(item, FP8Checkpointing)), None)
+        if self._algorithm is None:
+            warn("fp8_monitor has no FP8 layer to watch without fp8_ckpt. It watches memory and the loss only.")
+        elif self._skips and self._algorithm.options.fp8.all_gather:
+            raise ComposerExtError(
+                "`on_nonfinite: skip` can't go on in bf16.",
+                "With `fp8.all_gather`, FSDP gathers the weights in FP8 for the whole run.",
+                "Remove one of the two.",
+            )
+
+    def before_train_batch(self, state: State, logger: Logger) -> None:
+        """This also starts each retry after running out of memory."""
+        self._stop_observing()
+        self._losses, self._observer = [], None
+        if self._due(state) and self._algorithm and self._algorithm.toggle.on:
+            applied = self._algorithm.applied
+            device = state.device.tensor_to_device(torch.empty(0)).device
+            self._observer = RangeObserver(applied.layers, applied.backend, device)
+            applied.router.observed = True
+
+    def after_backward(self, state: State, logger: Logger) -> None:
+        self._stop_observing()  # The first microbatch stands for the batch.
+        losses = state.loss.values() if isinstance(state.loss, Mapping) else ensure_tuple(state.loss)
+        self._losses += [loss.detach().float().sum() for loss in losses]
+
+    def after_train_batch(self, state: State, logger: Logger) -> None:
+        if self._due(state):
+            self._log_memory(state, logger)
+        if self._observer:
+            self._log_range(self._observer.counts, state, logger)
+        parameters = [p for optimizer in state.optimizers for group in optimizer.param_groups for p in group["params"]]
+        # fp16's gradient scaler overflows on purpose, and skips those steps itself.
+        scaled = state.precision == Precision.AMP_FP16
+        gradients = [_local(p.grad) for p in parameters if p.grad is not None and not scaled]
+        loss = torch.stack(self._losses).sum()
+        norm = torch.nn.utils.get_total_norm(gradients).to(loss)
+        bad = (~torch.stack([loss, norm]).isfinite()).int()
+        dist.all_reduce(bad, "MAX")
+        bad_loss, bad_gradient = bad.tolist()  # Composer waits for the loss right after this event anyway.
+        if not (bad_loss or bad_gradient):
+            self._skipped_in_a_row = 0
+            return
+        self._respond(f"The {'loss' if bad_loss else 'gradient'} of batch {int(state.timestamp.batch)} is not finite.")
+        for parameter in parameters:
+            parameter.grad = None  # Optimizers leave such a parameter and its state alone.
+        logger.log_metrics({"fp8/skipped_batch": 1})
+
+    def _respond(self, problem: str) -> None:
+        toggle = self._algorithm.toggle if self._algorithm else None
+        in_fp8 = toggle is not None and toggle.on
+        self._skipped_in_a_row += 1
+        if not self._skips or self._skipped_in_a_row > _MOST_SKIPS_IN_A_ROW:
+            raise ComposerExtError(
+                f"{problem} The run has stopped before the update, and has saved nothing since.",
+                "FP8 may have overflowed, or the run has diverged." if in_fp8 else "It has diverged without FP8.",
+                "Resume from the last checkpoint with a lower learning rate"
+                + ", with the worst layers under `fp8.exclude`, or with `on_nonfinite: skip`." * in_fp8
+                + " or other data." * (not in_fp8),
+            )
+        warn(f"{problem} It is skipped{', and the run goes on in bf16' * in_fp8}.")
+        if toggle and in_fp8:
+            toggle.abandon()
+
+    def _due(self, state: State) -> bool:
+        return int(state.timestamp.batch) % self._interval == 0
+
+    def _stop_observing(self) -> None:
+        if self._observer and self._algorithm:
+            self._observer.stop()
+            self._algorithm.applied.router.observed = False
+
+    def _log_range(self, counts: Tensor, state: State, logger: Logger) -> None:
+        assert self._algorithm is not None
+        dist.all_reduce(counts, "SUM")
+        counts, names = counts.cpu(), list(self._algorithm.applied.layers)
+        for column, kind in enumerate(_WORRYING_SHARE):
+            shares, roles = (counts[..., column] / counts[..., 2].clamp(min=1)).max(dim=1)
+            metrics = {f"fp8/{kind}/{name}": share for name, share in zip(names, shares.tolist(), strict=True)}
+            ranked = shares.argsort(descending=True, stable=True)[:_WORST_NAMED].tolist()
+            worst = {f"{names[at]}/{ROLES[roles[at]]}": float(shares[at]) for at in ranked if shares[at] > 0}
+            logger.log_metrics(metrics | {f"fp8/most_{kind}/{name}": share for name, share in worst.items()})
+            if shares.max() > _WORRYING_SHARE[kind]:
+                named = ", ".join(f"{name} {share:.0%}" for name, share in worst.items())
+                notice(
+                    f"fp8_monitor, batch {int(state.timestamp.batch)}: many values are {kind} in {named}. "
+                    "If that lasts, put those layers under `fp8.exclude`, or choose a finer `fp8.recipe`."
+                )
+
+    def _log_memory(self, state: State, logger: Logger) -> None:
+        usage = state.device.tensor_to_device(torch.tensor(_peak_and_retries(state.device.name == "gpu")))
+        dist.all_reduce(usage, "MAX")
+        peak, retries = usage.tolist()
+        logger.log_metrics({"fp8/peak_memory_gib": peak / 2**30, "fp8/allocation_retries": retries})
+        if retries > self._retries:
+            warn(
+                f"CUDA has had to free its cache and retry {retries} allocations, which stalls every rank. "
+                "Lower `device_train_microbatch_size`, checkpoint more blocks, or give fp8_ckpt a lower `budget`."
+            )
+        self._retries = retries
+
+
+def _peak_and_retries(on_gpu: bool) -> tuple[int, int]:
+    if on_gpu:
+        return torch.cuda.max_memory_allocated(), torch.cuda.memory_stats().get("num_alloc_retries", 0)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024), 0
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -1,0 +1,82 @@
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd.graph import saved_tensors_hooks
+
+from composer_ext.errors import ComposerExtWarning
+from composer_ext.transform import transform
+from tests.awkward import llama, train_hugging_face
+from tests.tiny import QUICK_COMPILE, Block, Tiny, algorithm, assert_identical, loader, tokens, train
+
+counter = None
+
+
+@torch._dynamo.register_backend(name="counting")
+def counting(graph, inputs):
+    return counter(graph, inputs)
+
+
+def graphs(run):
+    global counter
+    counter = CompileCounterWithBackend(QUICK_COMPILE["backend"])
+    run({"backend": "counting"})
+    return counter.frame_count
+
+
+@pytest.mark.parametrize("settings", [{}, {"reentrant": True}, {"targets": "none"}, {"targets": {"ffn": "all"}}])
+def test_all_blocks_and_steps_share_one_graph(settings):
+    keywords = {"eval_dataloader": loader(4, 7), "eval_interval": "2ba"}
+    assert graphs(lambda compile: train(algorithm(compile=compile, **settings), Tiny(depth=10), **keywords)) == 1
+
+
+def test_a_toggle_compiles_once_more_and_no_further():
+    toggled = {"start": "2ba", "stop": "4ba"}
+    assert graphs(lambda compile: train(algorithm(fp8=toggled, compile=compile), max_duration="6ba")) == 2
+
+
+def test_hugging_face_blocks_share_one_graph_though_their_cache_is_on():
+    assert graphs(lambda compile: train_hugging_face(algorithm("none", compile=compile), llama(use_cache=True))) == 1
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"reentrant": True}, {"keep": "attention", "offload": True}, {"targets": {"attn": "all"}}]
+)
+def test_checkpointing_changes_no_bit_of_a_compiled_block(settings):
+    def run(**settings):
+        return train(algorithm(compile=QUICK_COMPILE, **settings), train_dataloader=loader(length=5))
+
+    assert_identical(run(**settings), run(targets="none"))
+
+
+def test_a_graph_break_is_reported_and_the_pieces_are_still_compiled():
+    class Broken(Block):
+        def forward(self, x):
+            x = x + self.attn(x)
+            torch._dynamo.graph_break()
+            return x + self.ffn(x)
+
+    with pytest.warns(ComposerExtWarning, match="does not compile into one graph"):
+        assert graphs(lambda compile: train(algorithm("none", compile=compile), Tiny(block=Broken))) == 2
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+@pytest.mark.parametrize("settings", [{"targets": "none"}, {"keep": "matmuls"}, {}])
+def test_compiled_torchao_keeps_no_fp8_weight_for_backward(recipe, settings):
+    model, saved = Tiny(depth=1), []
+    applied = transform(model, algorithm(recipe=recipe, compile=QUICK_COMPILE, **settings).options)
+    with saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        model(tokens(5, 16))  # 80 tokens, which no weight has as a width.
+    weights = {tuple(sorted(layer.weight.shape)) for layer in applied.layers.values()}
+    copies = [tensor for tensor in saved if tuple(sorted(tensor.shape)) in weights]
+    storages = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+    assert copies and all(tensor.untyped_storage().data_ptr() in storages for tensor in copies)
+
+
+@pytest.mark.slow
+def test_inductor_with_checkpointing_agrees_with_inductor_without():
+    def run(**settings):
+        return train(algorithm("none", compile=True, **settings))
+
+    expected = run(targets="none")
+    assert_identical(run(reentrant=True), expected)
+    torch.testing.assert_close(run(), expected, rtol=0, atol=1e-6)

@@ -1,0 +1,198 @@
+"""What was asked for took effect, and the table says so; or the run stops with the cause."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from composer import Callback
+from composer.models import HuggingFaceModel
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from transformers import GPT2Config, GPT2LMHeadModel
+
+from composer_ext import ComposerExtError, FP8Checkpointing
+from composer_ext.checkpointing.blocks import find_blocks, parts
+from composer_ext.config.inherit import inherit
+from composer_ext.options import Options
+from composer_ext.transform import transform
+from tests.awkward import llama, net, train_hugging_face
+from tests.tiny import Block, Tiny, algorithm, assert_identical, tokens, train, trainer
+
+
+def test_the_table_says_what_took_effect(capsys):
+    model = Tiny()
+    model.model.blocks[1].odd = nn.ModuleDict({"[bold]": nn.Linear(24, 32)})
+    fp8 = {"exclude": ["attn.out"], "bf16_blocks": "last-1"}
+    train(algorithm(fp8=fp8, targets={"block": "first-1", "ffn": [1, 2]}, reentrant=True), model, max_duration="1ba")
+    printed = capsys.readouterr().err
+    for text in (
+        "emulated (torchao",
+        "tensorwise",
+        "6 (attn.qkv, ffn.0, ffn.2)",
+        "3 (attn.out): matched by `exclude`",
+        "3 (attn.qkv, ffn.0, ffn.2): in `bf16_blocks`",
+        "1 (odd.[bold]): a width is not a multiple of 16",
+        "1 (model.head): outside the blocks",
+        "1 of 3 Block (first-1)",
+        "2 of 3 Block (last-2), only ffn",
+        "torch.utils.checkpoint, reentrant",
+        "runs in fp32",
+    ):
+        assert text in printed
+    assert [type(block.ffn[0]) is nn.Linear for block in model.model.blocks] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"fp8": {"exclude": ["*.fnn"]}}, "matches nothing"),
+        ({"fp8": {"exclude": ["ffn", "attn"]}}, "no layer would run"),
+        ({"fp8": {"bf16_blocks": "all"}}, "12 x in `bf16_blocks`"),
+        ({"targets": 3}, "picks no block"),
+        ({"targets": {"block": "first-2", "ffn": "last-2"}}, "Block 1 would be checkpointed twice"),
+        ({"targets": {"fnn": "all"}}, "Did you mean `ffn`"),
+        ({"targets": 0, "keep": {"attention": 1}}, "applies to no checkpointed block"),
+        ({"keep": {"attention": "all", "matmuls": 1}}, "selected twice"),
+    ],
+)
+def test_a_setting_that_would_do_nothing_or_too_much_is_an_error(settings, message):
+    with pytest.raises(ComposerExtError, match=message):
+        trainer(algorithm(**settings))
+
+
+def test_a_block_wrapped_twice_is_an_error():
+    with pytest.raises(ComposerExtError, match="wrapped twice"):
+        trainer([algorithm(), algorithm()])
+    model = Tiny()
+    model.model.blocks[1] = checkpoint_wrapper(model.model.blocks[1])
+    with pytest.raises(ComposerExtError, match="checkpointed twice"):
+        trainer(algorithm(), model)
+
+
+def test_hugging_faces_checkpointing_turned_on_later_is_an_error():
+    class TurnsOn(Callback):
+        def after_load(self, state, logger):
+            state.model.model.gradient_checkpointing_enable()
+
+    with pytest.raises(ComposerExtError, match="checkpointed twice"):
+        train(algorithm(), llama(), callbacks=TurnsOn())
+
+
+def test_a_layer_replaced_afterwards_is_an_error():
+    run = trainer(algorithm())
+    run.state.model.model.blocks[0].ffn[0] = nn.Linear(32, 128)
+    with pytest.raises(ComposerExtError, match=r"blocks\.0\.ffn\.0"):
+        run.fit()
+    run.close()
+
+
+def test_gpt2s_conv1d_is_named_as_the_reason_and_it_still_checkpoints():
+    def gpt2():
+        torch.manual_seed(0)
+        return HuggingFaceModel(GPT2LMHeadModel(GPT2Config(vocab_size=48, n_embd=32, n_layer=2, n_head=2)))
+
+    with pytest.raises(ComposerExtError, match="8 x Conv1D"):
+        trainer(algorithm(), gpt2())
+    assert_identical(train_hugging_face(algorithm("none"), gpt2()), train_hugging_face(None, gpt2()))
+
+
+def test_generation_still_has_its_cache_and_a_filled_one_in_training_is_refused():
+    model = llama()
+    transform(model, algorithm().options)
+    with torch.no_grad():
+        cache = model.model(tokens(1), use_cache=True).past_key_values
+    assert cache.get_seq_length() == 17
+    with pytest.raises(ComposerExtError, match="filled KV cache"):
+        model.model(tokens(1), past_key_values=cache)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_block_that_overwrites_its_input_is_refused(reentrant, offload):
+    class Overwrites(Block):
+        def forward(self, x):
+            x += 1
+            return super().forward(x)
+
+    with pytest.raises(ComposerExtError, match="changed in place"):
+        train(algorithm("none", reentrant=reentrant, offload=offload), Tiny(block=Overwrites))
+
+
+def test_a_loss_that_leaves_a_block_on_the_side_is_exact_or_when_reentrant_refused():
+    class Balances(Block):
+        def forward(self, x):
+            self.balance = self.ffn(x).square().mean()
+            return super().forward(x)
+
+    def run_blocks(self, x):
+        for block in self.blocks:
+            x = block(x) * (1 + block.balance)
+        return x
+
+    def run(algorithms):
+        return train(algorithms, Tiny(block=Balances, net=net(run_blocks)))
+
+    assert_identical(run(algorithm("none")), run(None))
+    with pytest.raises(ComposerExtError, match="other than as its output"):
+        run(algorithm("none", reentrant=True))
+
+
+def test_a_copy_of_the_model_runs_its_own_weights():
+    run = trainer(algorithm())
+    run.close()
+    model, batch = run.state.model.eval(), tokens(2)
+    model.logger = None
+    expected = model(batch)
+    copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    assert all(torch.equal(twin(batch), expected) for twin in copies)
+
+
+def test_blocks_are_found_and_their_parts_named():
+    blocks = find_blocks(llama())
+    assert list(blocks) == [f"model.model.layers.{index}" for index in range(3)]
+    block = blocks["model.model.layers.0"]
+    assert parts(block)["attn"] is block.self_attn and parts(block)["ffn"] is block.mlp
+    assert list(find_blocks(Tiny(depth=1))) == ["model.blocks.0"]
+    assert list(find_blocks(nn.Sequential(nn.Embedding(4, 16), Block(16, 0), Block(16, 0)))) == ["1", "2"]
+    assert list(find_blocks(Tiny(depth=1), "Attention")) == ["model.blocks.0.attn"]
+    with pytest.raises(ComposerExtError, match="Did you mean `Block`"):
+        find_blocks(Tiny(), "Blok")
+    with pytest.raises(ComposerExtError, match="no repeated block"):
+        find_blocks(nn.Linear(2, 2))
+
+
+def test_keywords_are_checked_as_the_yaml_is():
+    with pytest.raises(ComposerExtError, match=r"fp8_ckpt\.checkpont: Unknown key\. Did you mean `checkpoint`"):
+        FP8Checkpointing(checkpont={})
+
+
+@pytest.mark.parametrize(
+    ("given", "yaml", "expected"),
+    [
+        ({}, {"fsdp_config": {"activation_checkpointing": False}}, {"checkpoint": {"targets": "none"}}),
+        (
+            {"checkpoint": {"targets": 1}},
+            {"fsdp_config": {"activation_checkpointing": False}},
+            {"checkpoint": {"targets": 1}},
+        ),
+        ({"budget": "auto"}, {"fsdp_config": {"activation_checkpointing": False}}, {"budget": "auto"}),
+        (
+            {},
+            {"fsdp_config": {"activation_checkpointing_reentrant": True, "activation_cpu_offload": True}},
+            {"checkpoint": {"reentrant": True, "offload": True}},
+        ),
+        (
+            {},
+            {"model": {"activation_checkpointing_target": {"mptblock": 2, "grouped_query_attention": "last-1"}}},
+            {"checkpoint": {"targets": {"block": "first-2", "attn": "last-1"}}},
+        ),
+        ({}, {"compile_config": {}}, {"compile": True}),
+        ({"compile": False}, {"compile_config": {"mode": "default"}}, {"compile": False}),
+        ({}, {"precision_config": {"margin": 1}}, {"fp8": {"recipe": "delayed"}}),
+    ],
+)
+def test_what_is_not_given_follows_the_rest_of_the_yaml(given, yaml, expected):
+    assert inherit(Options(**given), yaml).given() == expected
