@@ -1,0 +1,108 @@
+"""The plug-in for llm-foundry's train script, which finds it through the entry points in pyproject.toml.
+
+That script loads this module for every config, ours or not, so the rest of the package is imported only when a
+config names it. Nothing here imports llm-foundry.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from composer import Callback, State
+from composer.loggers import Logger
+from composer.utils import FSDPConfig
+
+from composer_ext.errors import ComposerExtError
+
+_OUR_NAMES = {"algorithms": ("fp8_ckpt",), "callbacks": ("fp8_monitor", "environment_check")}
+_HANDOVER = "composer_ext_handover"
+
+
+def adapt_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Move into `fp8_ckpt` the work that it takes over. A config with none of our names is returned as it is."""
+    for section, names in _OUR_NAMES.items():
+        if any(name in names for name in _names_in(config.get(section))):
+            from composer_ext.config.overrides import by_name
+
+            named = by_name(config[section], section)  # llm-foundry takes only a mapping.
+            config = config | {section: {name: keywords for name, keywords in named.items() if keywords is not False}}
+
+    handover = None
+    if "fp8_ckpt" in _names_in(config.get("algorithms")):
+        handover = {"precision_config": config.get("precision_config")}
+        config = _with_fp8_ckpt(config)
+    if isinstance(optimizer := config.get("optimizer"), Mapping) and optimizer.get("name") == "adam_mini":
+        handover = handover or {}
+    if handover is None:
+        return config
+    from composer_ext.config.overrides import by_name
+
+    return config | {"callbacks": {_HANDOVER: handover, **by_name(config.get("callbacks"), "callbacks")}}
+
+
+class Handover(Callback):
+    """Gives our parts what llm-foundry's builders do not. At INIT, callbacks run before algorithms."""
+
+    def __init__(self, precision_config: Mapping[str, Any] | None = None) -> None:
+        self._precision_config = precision_config
+
+    def init(self, state: State, logger: Logger) -> None:
+        from composer_ext.algorithm import FP8Checkpointing
+        from composer_ext.optim.adam_mini import fsdp1_error
+        from composer_ext.optim.bare_parameters import AdamMini
+
+        for algorithm in state.algorithms:
+            if isinstance(algorithm, FP8Checkpointing):
+                algorithm.precision_config = self._precision_config
+        for optimizer in state.optimizers:
+            if isinstance(optimizer, AdamMini):
+                if isinstance(state.fsdp_config, FSDPConfig):
+                    raise fsdp1_error()
+                optimizer.attach(state.model)
+
+
+def _names_in(section: Any) -> list[Any]:
+    entries = section if isinstance(section, list) else [section]
+    return [name for entry in entries for name in (entry if isinstance(entry, Mapping) else [entry])]
+
+
+def _with_fp8_ckpt(config: dict[str, Any]) -> dict[str, Any]:
+    from composer_ext.config.inherit import inherit
+    from composer_ext.options import Options
+    from composer_ext.validation import validate
+
+    # Inherited now, because on one device the script drops `fsdp_config` before the algorithm could read it.
+    options = inherit(validate(Options, config["algorithms"]["fp8_ckpt"], "algorithms.fp8_ckpt"), config)
+    adapted = {key: value for key, value in config.items() if key not in ("compile_config", "precision_config")}
+    adapted["algorithms"] = config["algorithms"] | {"fp8_ckpt": options.given()}
+    if not torch.cuda.is_available():
+        adapted["precision"] = "fp32"  # All that a CPU Trainer takes. fp8_ckpt's table says so.
+    elif str(config.get("precision")).lower() == "amp_fp8":
+        adapted["precision"] = "amp_bf16"  # fp8_ckpt turns amp_fp8 on itself, for the steps that run in FP8.
+    if isinstance(config.get("model"), Mapping):
+        adapted["model"] = _with_torch_layers(config["model"], {options.fp8.backend, options.fp8.fallback})
+    return adapted
+
+
+def _with_torch_layers(model: Mapping[str, Any], backends: set[str | None]) -> dict[str, Any]:
+    """Layers built as Transformer Engine's would escape `exclude`, the fallback and the plain checkpoint keys."""
+    if (model.get("ffn_config") or {}).get("ffn_type") == "te_ln_mlp":
+        # That fused layer has no torch twin, so the model is taken with the TE layers that it builds.
+        if others := backends - {"te", "none", None}:
+            raise ComposerExtError(
+                f"`ffn_type: te_ln_mlp` can't run on the {others.pop()} backend.",
+                "It is a fused Transformer Engine layer.",
+                "Use `fp8.backend: te` with no such fallback, or for a new run `ffn_type: mptmlp`.",
+            )
+        return dict(model)
+    fc_type = model.get("fc_type")
+    keywords = dict(fc_type) if isinstance(fc_type, Mapping) else {"name": fc_type}
+    if keywords.get("name") != "te":
+        return dict(model)
+    if extra := sorted(keywords.keys() - {"name", "bias", "device"}):
+        raise ComposerExtError(
+            f"fp8_ckpt can't honour {', '.join(extra)} under model.fc_type.",
+            "It builds the Transformer Engine layers itself.",
+            "Write `fc_type: te`, or remove the key.",
+        )
+    return {**model, "fc_type": keywords | {"name": "torch"}}
