@@ -7,10 +7,12 @@ from composer.loggers import Logger
 from torch import nn
 
 from composer_ext.config.inherit import inherit
+from composer_ext.config.run import RunConfig
 from composer_ext.console import notice, table
 from composer_ext.environment.gate import admit
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.options import Options
+from composer_ext.planner.budget import Budget
 from composer_ext.sharding.units import named_units
 from composer_ext.takeover import mark_fsdp_units, take_fsdp_settings
 from composer_ext.toggle import Toggle
@@ -42,13 +44,16 @@ class FP8Checkpointing(Algorithm):
     def __init__(self, **options: Any) -> None:
         self.options = self._given = validate(Options, options, "algorithms.fp8_ckpt")
         self.precision_config: dict[str, Any] | None = None
+        # Lets `budget` plan at INIT, when Composer has no dataloader to say how large a microbatch is.
+        self.run_config: RunConfig | None = None
+        self.budget: Budget | None = None
         self._restored = False
 
     def __repr__(self) -> str:
         return f"FP8Checkpointing({', '.join(f'{key}={value!r}' for key, value in self._given.given().items())})"
 
     def match(self, event: Event, state: State) -> bool:
-        return event in _EVENTS
+        return event in _EVENTS or (event == Event.BEFORE_FORWARD and self.budget is not None)
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         match event:
@@ -64,6 +69,9 @@ class FP8Checkpointing(Algorithm):
                 self.applied.backend.start_step()
             case Event.AFTER_BACKWARD:
                 self.applied.backend.finish_microbatch()
+        if self.budget and self.budget.follow(event, logger):
+            self.options = self.budget.options
+            self.applied.reroute(self.options)
 
     def _prepare(self, state: State) -> None:
         """Check, plan, convert, checkpoint, compile. The Trainer shards next, and `_prove` verifies."""
@@ -73,6 +81,9 @@ class FP8Checkpointing(Algorithm):
         options = admit(options, "cuda" if state.device.name == "gpu" else "cpu", state.model)
         if precision_config and options.fp8.recipe != "delayed":
             warn("`precision_config` has no effect: it belongs to TE's delayed recipe, which this run does not use.")
+        if options.budget is not None:
+            self.budget = Budget(options, state, self.run_config)
+            options = self.budget.options
         self.options = options
         self.applied = transform(state.model, options, precision_config)
         self.toggle = Toggle(self.applied, state)
@@ -91,6 +102,8 @@ class FP8Checkpointing(Algorithm):
         self.toggle.warn_if_never_on()
         self.toggle.follow_schedule()
         rows = self.applied.rows() | {"Precision": self.toggle.describe()}
+        if self.budget:
+            rows["Budget"] = self.budget.describe()
         if describe := getattr(self.applied.model, "describe", None):
             rows |= describe()
         if not state.fsdp_enabled and (self._given.fsdp_units or self._given.fsdp_reshard):
@@ -104,6 +117,7 @@ class FP8Checkpointing(Algorithm):
             "numerics": self._numerics(),
             "library": self.applied.backend.library,
             "toggle": self.toggle.state_dict(),
+            "plan": self.budget.stored_plan() if self.budget else "",
             "scales": self.applied.backend.scales(self.applied.layers),
         }
 
@@ -115,6 +129,8 @@ class FP8Checkpointing(Algorithm):
                 "Upgrade composer-ext, or start from the weights alone with `load_weights_only: true`.",
             )
         self._restored = True
+        if self.budget:
+            self.budget.restore(state["plan"])
         saved, now = state["numerics"], self._numerics()
         self._report_changes(saved)
         if all(saved.get(key) == now.get(key) for key in ("backend", "recipe")):

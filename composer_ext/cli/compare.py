@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from composer_ext.cli.arguments import plot_file
 from composer_ext.console import console, notice, table
 from composer_ext.errors import UsageError, missing_extra
 
@@ -57,17 +58,8 @@ def compare(
 
 
 def _plot_file(asked: Path | None) -> Path | None:
-    if not find_spec("matplotlib"):
-        error = missing_extra("The plot", "matplotlib", "plot")
-        if asked:
-            raise error
-        notice(f"{error.problem} {error.fix}")
-        return None
-    path = (asked or _DEFAULT_PLOT).expanduser()
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        cause = "Its name does not end in .png, .svg or .pdf."
-    elif path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-        cause = "Its folder does not exist or is read-only, or it is a folder itself."
-    else:
-        return path
-    raise UsageError(f"The plot can't be written to {path}.", cause, "Give --plot another file.")
+    if asked or find_spec("matplotlib"):
+        return plot_file(asked or _DEFAULT_PLOT)
+    error = missing_extra("The plot", "matplotlib", "plot")
+    notice(f"{error.problem} {error.fix}")
+    return None

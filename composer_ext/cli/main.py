@@ -11,6 +11,7 @@ import typer
 
 from composer_ext.cli.check import check
 from composer_ext.cli.compare import compare
+from composer_ext.cli.plan import plan
 from composer_ext.cli.train import train
 from composer_ext.console import console
 from composer_ext.errors import ComposerExtError, UsageError
@@ -18,6 +19,7 @@ from composer_ext.errors import ComposerExtError, UsageError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(train)
 app.command()(check)
+app.command()(plan)
 app.command()(compare)
 
 

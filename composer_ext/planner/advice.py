@@ -18,7 +18,9 @@ class OverBudgetError(ComposerExtError):
 def over_budget(job: Job, options: Options, budget: int, smallest: Estimate) -> OverBudgetError:
     least = job.hardware.with_reserve(smallest.peak)
     # Rounded up, so that the figure can be pasted.
-    enough = f"{math.ceil(least / 2**30 * 100) / 100}GiB" if least >= 2**30 else f"{math.ceil(least / 2**20 * 10) / 10}MiB"
+    enough = (
+        f"{math.ceil(least / 2**30 * 100) / 100}GiB" if least >= 2**30 else f"{math.ceil(least / 2**20 * 10) / 10}MiB"
+    )
     sizes = sorted([*smallest.by_kind.items(), ("reserve", least - smallest.peak)], key=lambda item: -item[1])
     ways = sorted(_ways_out(job, options, smallest.by_kind), reverse=True)
     return OverBudgetError(

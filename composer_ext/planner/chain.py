@@ -73,7 +73,9 @@ class Chain:
             if key not in tables:
                 tables[key] = self._table(link, earlier, later)
             columns, peaks = tables[key]
-            plain = self._play(link.plain, self._last_of([near.plain for near in earlier]), _first_of([near.plain for near in later]))
+            plain = self._play(
+                link.plain, self._last_of([near.plain for near in earlier]), _first_of([near.plain for near in later])
+            )
             need = (peaks + levels[index] - below - plain.starts).max(axis=1)
             before, after, cost, kept, entries = columns.T
             self.stages.append(Stage(before, after, cost, kept, need if index else np.maximum(need, at_step)))

@@ -7,7 +7,18 @@ from composer_ext.options import Options
 from composer_ext.planner.job import Job
 from composer_ext.planner.replay import Replay, phases
 from composer_ext.planner.te_model import cached_weight_bytes
-from composer_ext.planner.timeline import BUFFERS, COPIES, LOSS, STATE, STEP, WEIGHTS, Timeline, flops, seconds
+from composer_ext.planner.timeline import (
+    BUFFERS,
+    COPIES,
+    LOSS,
+    STATE,
+    STEP,
+    WEIGHTS,
+    Timeline,
+    flops,
+    seconds,
+    stretches,
+)
 from composer_ext.planner.tracer import Tracer
 from composer_ext.planner.units import Unit, Weights
 
@@ -35,10 +46,13 @@ class Estimate:
 class Estimator:
     """Knows what does not depend on the plan. `plain` is the timeline with nothing recomputed."""
 
-    def __init__(self, job: Job, options: Options, tracer: Tracer, plain: Timeline, forward_flops: int) -> None:
+    def __init__(self, job: Job, options: Options, tracer: Tracer, plain: Timeline) -> None:
         self.job, self.carried = job, tracer.carried
         self.weights = Weights(job, tracer.layers if options.fp8.all_gather else ())
-        self._plain_flops, self._forward_flops = flops(plain), forward_flops
+        head, *blocks, tail = stretches(plain, [*tracer.blocks])
+        self._plain_flops = flops(plain)
+        # A fused loss does its backward's matmuls in its forward, so outside the blocks a third is counted.
+        self._forward_flops = sum(flops(forward) for forward, _ in blocks) + sum(map(flops, (*head, *tail))) // 3
         state, step, step_seconds = (amount / job.shards for amount in tracer.optimizer_step())
         self._step_bytes, self._step_seconds = int(step), step_seconds
         self._ddp = job.sharding is None and job.world_size > 1

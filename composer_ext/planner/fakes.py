@@ -24,7 +24,9 @@ def hollow_copy(
     stand_ins: dict[int, Any] = {id(getattr(model, "logger", None)): None}
     for tensor in chain(model.parameters(), model.buffers()):
         if isinstance(tensor, nn.Parameter):
-            empty = torch.empty(tensor.shape, dtype=(tensor.is_floating_point() and dtype) or tensor.dtype, device=device)
+            empty = torch.empty(
+                tensor.shape, dtype=(tensor.is_floating_point() and dtype) or tensor.dtype, device=device
+            )
             stand_ins[id(tensor)] = nn.Parameter(empty, tensor.requires_grad)
         else:
             stand_ins[id(tensor)] = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)

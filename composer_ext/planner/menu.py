@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple, get_args
 
 from torch import nn
@@ -12,7 +13,7 @@ from composer_ext.checkpointing.regions import choose_regions, keep_by_block
 from composer_ext.config.fsdp import FSDPSettings
 from composer_ext.options import Keep, Options
 from composer_ext.planner.job import Sharding
-from composer_ext.planner.timeline import inside
+from composer_ext.planner.timeline import inside, short_name
 from composer_ext.selectors import match_globs, select, to_selector
 from composer_ext.sharding.units import choose_units
 
@@ -105,7 +106,11 @@ class Menu:
         if self._chooses_units and any(choice.layout.units != ("",) for choice in choices):
             units = [name + unit for name, c in zip(self._names, choices, strict=True) for unit in c.layout.units]
             settings["fsdp_units"] = self._globs(units)
-        if self._chooses_reshard:
+        if (
+            self._sharding
+            and self._chooses_reshard
+            and {c.layout.reshards for c in choices} != {self._sharding.reshards}
+        ):
             settings["fsdp_reshard"] = to_selector((i for i, c in enumerate(choices) if c.layout.reshards), count)
         return settings
 
@@ -141,12 +146,18 @@ class Menu:
         return all(self._uses[parameter] == count for parameter, count in own.items())
 
     def _globs(self, units: list[str]) -> list[str]:
+        """A short list that matches these modules and no other."""
         modules = [name for name, _ in self._model.named_modules()]
-        groups = defaultdict(list)
+        matches = cache(lambda glob: match_globs([glob], modules, "fsdp_units"))
+        wanted, left, globs = {*units}, {*units}, []
         for unit in units:
-            groups[re.sub(r"\.\d+(?=\.|$)", ".*", unit)].append(unit)
-        exact = {glob for glob, names in groups.items() if match_globs([glob], modules, "fsdp_units") == {*names}}
-        return [name for glob, names in groups.items() for name in ([glob] if glob in exact else names)]
+            if unit in left:
+                short = short_name(unit)
+                wide = re.sub(r"\.\d+(?=\.)", ".*", short), re.sub(r"\d(?=\.|$)", "?", short, count=1)
+                exact = (glob for glob in wide if matches(glob) <= wanted and len(matches(glob)) > 1)
+                globs.append(next(exact, short if matches(short) == {unit} else unit))
+                left -= matches(globs[-1])
+        return globs
 
 
 def checkpoint_settings(recomputes: Mapping[int, Recompute], count: int, share: float | None) -> dict[str, Any]:

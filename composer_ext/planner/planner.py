@@ -2,11 +2,10 @@
 
 import time
 from collections.abc import Hashable
-from dataclasses import dataclass
-from functools import cache, cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from composer_ext.errors import ComposerExtError
 from composer_ext.options import Options
 from composer_ext.planner.advice import over_budget
 from composer_ext.planner.chain import NANOSECONDS, Chain, Entry, Link
@@ -15,7 +14,7 @@ from composer_ext.planner.fakes import untraceable
 from composer_ext.planner.job import Job
 from composer_ext.planner.menu import Choice, Menu, Recompute, checkpoint_settings
 from composer_ext.planner.solver import least_budget, path_cost, path_peak, solve
-from composer_ext.planner.timeline import ROOT, Mark, Timeline, Work, flops, inside, stretches
+from composer_ext.planner.timeline import ROOT, Mark, Timeline, Work, inside, stretches
 from composer_ext.planner.tracer import Tracer
 
 
@@ -47,16 +46,24 @@ class Planner:
         self._choices = [menu.choices(index) for index in range(len(names))]
         self._layouts = [menu.layouts(index) for index in range(len(names))]
         outside = menu.units(options) if options.fsdp_units else {}
-        self._outside = {unit: reshards for unit, reshards in outside.items() if not any(inside(unit, n) for n in names)}
-        marked = (name + unit for name, layouts in zip(names, self._layouts, strict=True) for layout in layouts for unit in layout.units)
+        self._outside = {
+            unit: reshards for unit, reshards in outside.items() if not any(inside(unit, n) for n in names)
+        }
+        marked = (
+            name + unit
+            for name, layouts in zip(names, self._layouts, strict=True)
+            for layout in layouts
+            for unit in layout.units
+        )
         self._marked = [*dict.fromkeys(marked), *self._outside]
         self._timelines: dict[Hashable, Any] = {}
-        self._eager = self._with({"targets": "none"}).updated({"compile": False} if options.compile_keywords is not None else {})
+        self._eager = self._with({"targets": "none"}).updated(
+            {"compile": False} if options.compile_keywords is not None else {}
+        )
         self._plain = self._whole(self._eager)
         if [item.name for item in self._plain if item[0] == "forward_start" and item.name in tracer.blocks] != names:  # type: ignore[union-attr]
             raise untraceable("Its blocks do not run once each, in order.")
-        forward = self._plain[: self._plain.index(Mark("backward_start", ROOT))]
-        self._estimator = Estimator(job, options, tracer, self._plain, flops(forward))
+        self._estimator = Estimator(job, options, tracer, self._plain)
 
     def plan(self, budget: int) -> Plan:
         """The fastest plan whose peak and reserve fit `budget`."""
@@ -80,7 +87,13 @@ class Planner:
 
     def estimate(self, options: Options) -> Estimate:
         """From a trace of the whole model under exactly these options."""
-        return self._estimator.estimate(self._whole(options), self._menu.units(options))
+        units = self._menu.units(options)
+        estimate = self._estimator.estimate(self._whole(options), units)
+        if options.fp8.backend != "none" and (options.fp8.start != "0ba" or options.fp8.stop):
+            without_fp8 = self._estimator.estimate(self._whole(options, in_fp8=False), units)
+            if without_fp8.peak > estimate.peak:  # The steps outside the schedule must fit too.
+                return replace(estimate, by_kind=without_fp8.by_kind)
+        return estimate
 
     def without_a_plan(self, targets: str) -> Estimate:
         """With `all` or `none` of the blocks checkpointed, and the sharding that was given."""
@@ -112,11 +125,15 @@ class Planner:
         # Blocks that did the same work and have the same menu are traced and priced once.
         kinds = [self._kind(index, stretch[0]) for index, stretch in enumerate(blocks)]
         firsts = [kinds.index(kind) for kind in kinds]
-        plain = {index: self._entry(index, Choice(Recompute(), self._layouts[index][0]), self._eager) for index in {*firsts}}
+        plain = {
+            index: self._entry(index, Choice(Recompute(), self._layouts[index][0]), self._eager) for index in {*firsts}
+        }
         chains = {}
         for share in self._menu.shares():
             entries = {index: self._entries(index, share) for index in plain}
-            links = [Link(entries[first], plain[first], *stretch) for first, stretch in zip(firsts, blocks, strict=True)]
+            links = [
+                Link(entries[first], plain[first], *stretch) for first, stretch in zip(firsts, blocks, strict=True)
+            ]
             chains[share] = Chain(self._estimator, [ends[0], *links, ends[1]], units)
         return chains
 
@@ -141,13 +158,15 @@ class Planner:
         name = self._names[index]
         if (key := (name, _traced_part(options))) not in self._timelines:
             self._timelines[key] = self._tracer.block(name, options, (m for m in self._marked if inside(m, name)))
-        units = self._estimator.weights.units({name + unit: choice.layout.reshards for unit in choice.layout.units}, name)
+        units = self._estimator.weights.units(
+            {name + unit: choice.layout.reshards for unit in choice.layout.units}, name
+        )
         units.pop(ROOT, None)
         return Entry(*self._timelines[key], units, self._layouts[index].index(choice.layout))
 
-    def _whole(self, options: Options) -> Timeline:
-        if (key := _traced_part(options)) not in self._timelines:
-            self._timelines[key] = self._tracer.whole(options, self._marked)
+    def _whole(self, options: Options, in_fp8: bool = True) -> Timeline:
+        if (key := (in_fp8, _traced_part(options))) not in self._timelines:
+            self._timelines[key] = self._tracer.whole(options, self._marked, in_fp8)
         return self._timelines[key]
 
     def _with(self, checkpoint: dict[str, Any]) -> Options:

@@ -1,6 +1,7 @@
 """What Transformer Engine's layers allocate and keep, without importing it. Its kernels can't run on fake tensors."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -46,11 +47,11 @@ class ModelledTE(Backend):
         with set_checkpoint_early_stop(False):  # TE's recompute always runs to the end.
             return checkpoint(function, *tensors, use_reentrant=reentrant)
 
-    def quantize(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
-        """One of the two layouts, by rows or by columns, that TE makes of an operand, and its scales."""
-        values = tensor.to(torch.float8_e4m3fn, memory_format=torch.contiguous_format, copy=True)
-        scales = values.new_empty(int(tensor.numel() * _SCALE_BYTES.get(self.options.recipe, 0)))
-        return values, scales
+    def quantize(self, tensor: Tensor, layouts: int) -> list[Tensor]:
+        """TE makes an FP8 operand by rows for one product, and once more by columns for another."""
+        share = _SCALE_BYTES.get(self.options.recipe)
+        values = [tensor.to(torch.float8_e4m3fn) for _ in range(layouts)]
+        return values + [value.new_empty(int(value.numel() * share)) for value in values if share]
 
 
 def cached_weight_bytes(layers: dict[str, nn.Module]) -> int:
@@ -63,6 +64,9 @@ class _Linear(nn.Linear):
 
     @torch.compiler.disable
     def forward(self, input: Tensor) -> Tensor:
+        if not self.backend.switch.on:
+            return super().forward(input)
+
         def run(x: Tensor) -> Tensor:
             return _Matmul.apply(x, self.weight, self.bias, self.backend)
 
@@ -73,40 +77,33 @@ class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, backend: ModelledTE) -> Tensor:
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
-        rows = x.flatten(0, -2)
-        by_rows = backend.quantize(rows)
-        by_columns = backend.quantize(rows.T) if weight.requires_grad else (None, None)
-        weights = _weight_layouts(weight, backend, both=backend.keeps_weights)
-        ctx.save_for_backward(weight, *by_columns, *(weights if backend.keeps_weights else ()))
-        ctx.backend, ctx.dtype = backend, dtype
-        return _product(by_rows[0], weight, dtype).unflatten(0, x.shape[:-1])
+        cached, keeps = backend.options.cache_weights, backend.keeps_weights
+        by_rows, by_columns = backend.quantize(x, 1), backend.quantize(x, int(weight.requires_grad))
+        weights = [] if cached else backend.quantize(weight, 2 if keeps else 1)
+        ctx.save_for_backward(*by_columns, *(weights if keeps else ()), weight)
+        ctx.backend, ctx.dtype, ctx.input_shape, ctx.quantizes = backend, dtype, x.shape, not (cached or keeps)
+        return _product(by_rows[0], (*x.shape[:-1], len(weight)), x.shape[-1], dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        weight, by_columns, _, *weights = ctx.saved_tensors
-        rows = gradient.flatten(0, -2)
-        layouts = ctx.backend.quantize(rows), ctx.backend.quantize(rows.T)
-        weights = weights or _weight_layouts(weight, ctx.backend, both=True)
+        *_, weight = _saved = ctx.saved_tensors
+        operands = ctx.backend.quantize(gradient, 2) + ctx.backend.quantize(weight, 2 * ctx.quantizes)
         needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        tokens = gradient.numel() // len(weight)
         return (
-            _product(layouts[0][0], weight.T, ctx.dtype).unflatten(0, gradient.shape[:-1]) if needs_x else None,
-            _product(layouts[1][0], by_columns, ctx.dtype) if needs_weight else None,
-            rows.sum(0) if needs_bias else None,
+            _product(operands[0], ctx.input_shape, len(weight), ctx.dtype) if needs_x else None,
+            _product(operands[0], weight.shape, tokens, ctx.dtype) if needs_weight else None,
+            gradient.new_empty(len(weight)) if needs_bias else None,
             None,
         )
 
 
-def _weight_layouts(weight: Tensor, backend: ModelledTE, both: bool) -> list[Tensor]:
-    if backend.options.cache_weights:
-        return []
-    return [*backend.quantize(weight), *(backend.quantize(weight.T) if both else ())]
-
-
-def _product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-    """`left` times the transpose of `right`, of which only the shape is used."""
-    operand = left.as_strided(right.shape[::-1], (1, right.shape[1]))  # A view, so it takes no memory.
-    scale = left.new_empty((), dtype=torch.float32)
-    return FP8_MATMUL(left, operand, scale, scale, out_dtype=dtype)
+def _product(like: Tensor, shape: Sequence[int], depth: int, dtype: torch.dtype) -> Tensor:
+    """Counts as an FP8 matmul that sums over `depth`. Its operands are views of `like`, so they take no memory."""
+    rows, columns = math.prod(shape[:-1]), shape[-1]
+    left, right = like.as_strided((rows, depth), (depth, 1)), like.as_strided((depth, columns), (1, depth))
+    scale = like.new_empty((), dtype=torch.float32)
+    return FP8_MATMUL(left, right, scale, scale, out_dtype=dtype).view(shape)
 
 
 def _te_version() -> Version:

@@ -1,5 +1,6 @@
 """What a trace gives: one microbatch as stretches of work between marks. No sharding has been applied to it."""
 
+import re
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple
@@ -71,6 +72,11 @@ def with_offload(timeline: Timeline, block: str) -> Timeline:
     kept = tuple(map(sum, zip(*nets, strict=True)))
     moves = {end: Work((0,) * len(kept), tuple(-size for size in kept), 0, 0), back: Work(kept, kept, 0, 0)}
     return [step for item in timeline for step in ([item, moves[item]] if item in moves else [item])]  # type: ignore[index]
+
+
+def short_name(name: str) -> str:
+    """`model.transformer.blocks.3.attn` as `blocks.3.attn`."""
+    return re.sub(r"^.*?(\w+\.\d+(\.|$))", r"\1", name)
 
 
 def inside(name: str, outer: str) -> bool:

@@ -56,13 +56,15 @@ class Tracer:
         """Bytes of one microbatch's outputs, which Composer holds during the next one's forward."""
         self._arguments: dict[nn.Module, Any] = {}
 
-    def whole(self, options: Options, units: Iterable[str]) -> Timeline:
+    def whole(self, options: Options, units: Iterable[str], in_fp8: bool = True) -> Timeline:
         """One microbatch, with marks round the blocks and `units`."""
 
         def note_arguments(block: nn.Module, args: Any, kwargs: Any) -> None:
             self._arguments[block] = tree_map_only(Tensor, _Layout.of, (args, kwargs))
 
         with self._recording(options, [*self.blocks, *units], ROOT) as (recorder, stack):
+            stack.callback(setattr, self._applied.switch, "on", self._applied.switch.on)
+            self._applied.switch.on &= in_fp8
             for block in self.blocks.values():
                 stack.enter_context(block.register_forward_pre_hook(note_arguments, with_kwargs=True))
             recorder.mark("forward_start", ROOT)

@@ -68,7 +68,8 @@ class Weights:
             reshards=reshards and sharding.shards > 1,
             gather_seconds=seconds(gathered, sharding.shards),
             # Copies average their shards with an all-reduce, which is a scatter and a gather.
-            scatter_seconds=seconds(reduced, sharding.shards) + 2 * seconds(reduced // sharding.shards, sharding.copies),
+            scatter_seconds=seconds(reduced, sharding.shards)
+            + 2 * seconds(reduced // sharding.shards, sharding.copies),
         )
 
     def _gathered_size(self, name: str) -> int:

@@ -28,7 +28,7 @@ def build_algorithms(config: RunConfig) -> list[Algorithm]:
     algorithms = build_named("algorithms", {name: it for name, it in config.algorithms.items() if name != "fp8_ckpt"})
     if (options := config.block_options) is not None:
         fp8_ckpt = FP8Checkpointing(**options.given())
-        fp8_ckpt.precision_config = config.precision_config
+        fp8_ckpt.precision_config, fp8_ckpt.run_config = config.precision_config, config
         algorithms.append(fp8_ckpt)
     return algorithms
 

@@ -1,0 +1,216 @@
+"""`budget` in a Trainer: plan on one rank, share the plan, keep it across a resume, and compare it with the run."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from composer.core import Event, State
+from composer.loggers import Logger
+from composer.utils import FSDPConfig, dist
+
+from composer_ext.config.fsdp import FSDPSettings
+from composer_ext.config.run import RunConfig
+from composer_ext.console import notice
+from composer_ext.errors import ComposerExtError, warn
+from composer_ext.options import Options
+from composer_ext.planner import machine
+from composer_ext.planner.fakes import hollow_copy
+from composer_ext.planner.internals import tree_flatten
+from composer_ext.planner.job import Job, Sharding, job_for, running_precision
+from composer_ext.planner.planner import Planner
+from composer_ext.planner.report import as_yaml
+from composer_ext.sizes import format_size, parse_size
+
+FORMAT_VERSION = 1
+# The second step is the first to have the optimizer's state from its start.
+_STEPS_BEFORE_REPORT = 2
+_SHARDING_KEYS = ("fsdp_units", "fsdp_reshard")
+_COMPOSER_FSDP1_KEYS = ("sharding_strategy", "data_parallel_shard_degree", "data_parallel_replicate_degree")
+
+
+class Budget:
+    """With the YAML's `config` the plan is made at once, sharding included.
+
+    Without it nothing says how large a microbatch is until the first one comes. By then Composer has sharded the
+    model, so only the checkpointing is planned.
+    """
+
+    def __init__(self, options: Options, state: State, config: RunConfig | None) -> None:
+        if state.auto_microbatching:
+            raise ComposerExtError(
+                "`budget` can't go with `device_train_microbatch_size: auto`.",
+                "A plan holds for one microbatch size, and `auto` changes the size as it runs.",
+                "Give a number. `composer-ext plan YAML --microbatch fastest` finds one.",
+            )
+        self._given, self._state = options, state
+        self._cuda = state.device.name == "gpu"
+        ranks_per_node = dist.get_local_world_size()
+        auto = options.budget == "auto"
+        own = machine.available_memory(self._cuda, ranks_per_node) if auto else parse_size(options.budget)
+        self.bytes: int = min(dist.all_gather_object(own))
+        self._hardware = machine.hardware_here(self._cuda, dist.get_world_size())
+        self._model, self._optimizers = hollow_copy(state.model, state.optimizers, "meta")
+        self._plan: dict[str, Any] | None = None
+        self._stored: dict[str, Any] | None = None
+        self._steps, self._elements = 0, math.inf
+        if config is not None:
+            arguments = self._model, self._optimizers, self._hardware, dist.get_world_size(), ranks_per_node
+            self._make_plan(job_for(config, options, *arguments))
+        self._in_force = self._plan
+        held = sum(parameter.nbytes for parameter in state.model.parameters() if parameter.device.type == "cpu")
+        self._other_resident = machine.resident_bytes() - held
+
+    @property
+    def options(self) -> Options:
+        return self._given.with_defaults(self._plan["settings"]) if self._plan else self._given
+
+    def describe(self) -> str:
+        if self._plan is None:
+            return f"{format_size(self.bytes)}; the checkpointing is planned anew when the first microbatch comes"
+        peak, reserve = format_size(self._plan["peak_bytes"]), self._hardware.reserve
+        counted = "" if self._cuda else " of tensors (Python and its libraries come on top)"
+        return f"{format_size(self.bytes)}{counted}; predicted peak {peak}, and {reserve:.0%} in reserve"
+
+    def follow(self, event: Event, logger: Logger) -> bool:
+        """Returns whether `options` have changed since INIT or the last call."""
+        if event == Event.BEFORE_FORWARD:
+            self._before_forward()
+        elif event == Event.BATCH_END:
+            self._after_step(logger)
+        changed, self._in_force = self._plan is not self._in_force, self._plan
+        return changed
+
+    def _before_forward(self) -> None:
+        """Plan if that had to wait for a microbatch, and say so if a later one is larger."""
+        if self._plan is None:
+            job = self._job_of_microbatch()
+            self._elements = _elements(job.batch)
+            self._make_plan(job)
+        elif _elements(self._state.batch) > self._elements:
+            self._elements = math.inf
+            warn(
+                "A microbatch is larger than the first, for which `budget` was planned, and may not fit. "
+                "Pad batches to one length, or paste what `composer-ext plan` gives for the longest."
+            )
+
+    def _after_step(self, logger: Logger) -> None:
+        self._steps += 1
+        end = self._state.max_duration
+        last = end is not None and self._state.timestamp >= end
+        if self._plan is None or not (self._steps == _STEPS_BEFORE_REPORT or (last and self._steps == 1)):
+            return
+        predicted = self._plan["peak_bytes"]
+        if self._cuda:
+            measured, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+            detail = f"the allocator reserved {format_size(reserved)}"
+            if reserved > self.bytes:
+                warn(f"The run has exceeded its budget: {detail}. Try `expandable_segments: true`, or a lower budget.")
+        else:
+            measured = machine.peak_resident_bytes() - self._other_resident
+            detail = f"peak RSS, less the {format_size(self._other_resident)} that Python and its libraries held"
+        notice(f"Peak memory: measured {format_size(measured)} ({detail}), predicted {format_size(predicted)}.")
+        logger.log_metrics({"fp8_ckpt/measured_peak_bytes": measured, "fp8_ckpt/predicted_peak_bytes": predicted})
+
+    def stored_plan(self) -> str:
+        """One string, since a sharded checkpoint loads only into the very keys that it was saved from."""
+        return json.dumps(self._plan or self._stored)
+
+    def restore(self, text: str) -> None:
+        stored = json.loads(text or "null")
+        if stored and stored["format_version"] > FORMAT_VERSION:
+            raise ComposerExtError(
+                "This checkpoint's memory plan was written by a later composer-ext.",
+                f"It has format {stored['format_version']}; this release reads up to {FORMAT_VERSION}.",
+                "Upgrade composer-ext, or resume without `budget`.",
+            )
+        self._stored = stored
+        if stored is None or self._plan is None or stored == self._plan or not self._resumable(self._plan["made_for"]):
+            return
+        if any(stored["settings"].get(key) != self._plan["settings"].get(key) for key in _SHARDING_KEYS):
+            warn(
+                "The checkpoint's plan has other FSDP units than this run's, and the model is sharded before it is "
+                f"loaded. The new plan stands. For the old, put this under fp8_ckpt:\n{as_yaml(stored['settings'])}"
+            )
+        else:
+            self._adopt(stored, "The checkpoint's plan is kept")
+
+    def _resumable(self, made_for: Mapping[str, Any]) -> bool:
+        if self._stored is None:
+            return False
+        changed = [key for key, value in made_for.items() if self._stored["made_for"].get(key) != value]
+        if not changed and self._hardware.with_reserve(self._stored["peak_bytes"]) > self.bytes:
+            changed = ["free memory"]
+        if changed:
+            notice(f"The checkpoint's plan is replaced, because this has changed: {', '.join(changed)}.")
+        return not changed
+
+    def _make_plan(self, job: Job) -> None:
+        # Where ranks have microbatches of different sizes, the largest decides.
+        sizes = dist.all_gather_object(_elements(job.batch))
+        made_for = {
+            "fp8_ckpt": json.dumps(self._given.model_dump(exclude={"check"}), sort_keys=True, default=repr),
+            "the microbatch": [max(sizes), job.microbatches],
+            "the ranks": [job.hardware.title, job.world_size, repr(job.sharding), job.autocast],
+            "the optimizer": [type(optimizer).__name__ for optimizer in job.optimizers],
+        }
+        if self._stored and self._resumable(made_for):
+            self._adopt(self._stored, "The checkpoint's plan is kept")
+            return
+
+        def plan() -> dict[str, Any]:
+            found = Planner(job, self._given).plan(self.bytes)
+            results = {"settings": found.settings, "peak_bytes": found.estimate.peak}
+            return {"format_version": FORMAT_VERSION, "made_for": made_for, **results}
+
+        self._adopt(_from_rank(sizes.index(max(sizes)), plan), f"The plan for {format_size(self.bytes)}")
+
+    def _adopt(self, plan: dict[str, Any], title: str) -> None:
+        self._plan = plan
+        settings = as_yaml(plan["settings"]).rstrip() if plan["settings"] else "the given settings leave nothing to add"
+        notice(f"{title}, with a predicted peak of {format_size(plan['peak_bytes'])}:\n{settings}")
+
+    def _job_of_microbatch(self) -> Job:
+        state, world_size = self._state, dist.get_world_size()
+        batch_size, size = getattr(state.dataloader, "batch_size", None), state.device_train_microbatch_size
+        # When in doubt there are several, which is the case that needs more memory.
+        microbatches = math.ceil(batch_size / size) if batch_size and size else 2
+        precision = running_precision(state.precision.value, self._given, self._hardware)
+        sharding = None
+        if state.fsdp_config is not None and state.fsdp_enabled:
+            sharding = _composers_sharding(state.fsdp_config, precision, microbatches)
+        autocast = precision not in (None, "fp32")
+        return Job(
+            self._model, self._optimizers, state.batch, microbatches, self._hardware, world_size, sharding, autocast
+        )
+
+
+def _composers_sharding(config: Any, precision: str | None, microbatches: int) -> Sharding:
+    fsdp1 = isinstance(config, FSDPConfig)
+    if fsdp1:
+        keys = {key: getattr(config, key) for key in _COMPOSER_FSDP1_KEYS}
+    else:
+        keys = {"sharding_strategy": "FULL_SHARD" if config.reshard_after_forward else "SHARD_GRAD_OP"}
+    settings = FSDPSettings(**keys, mixed_precision=config.mixed_precision, reduce_every_microbatch=True)
+    sharding = Sharding.of(settings, dist.get_world_size(), dist.get_local_world_size(), precision, microbatches)
+    return replace(sharding, adjustable=False, fsdp2=not fsdp1)
+
+
+def _elements(batch: Any) -> int:
+    return sum(leaf.numel() for leaf in tree_flatten(batch)[0] if isinstance(leaf, torch.Tensor))
+
+
+def _from_rank(rank: int, function: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """What `function` returns on that rank, or the error that it raises there, on every rank."""
+    outcome: list[Any] = [None]
+    if dist.get_global_rank() == rank:
+        try:
+            outcome[0] = function()
+        except ComposerExtError as error:
+            outcome[0] = error
+    dist.broadcast_object_list(outcome, rank)
+    if isinstance(outcome[0], ComposerExtError):
+        raise outcome[0]
+    return outcome[0]

@@ -1,0 +1,35 @@
+"""The machine that this process runs on."""
+
+import resource
+import sys
+
+import psutil
+import torch
+
+from composer_ext.environment.gpus import find_gpu, match_gpu
+from composer_ext.planner.hardware import CPU, Hardware, for_gpu
+
+# CUDA's context, and what NCCL and cuBLAS allocate outside torch's allocator.
+OUTSIDE_TORCH = 2 * 2**30
+
+
+def hardware_here(cuda: bool, shards: int) -> Hardware:
+    """Rates only rank the plans, so an H100's serve for a GPU that the table lacks."""
+    return for_gpu(match_gpu(torch.cuda.get_device_name()) or find_gpu("h100"), shards) if cuda else CPU
+
+
+def available_memory(cuda: bool, ranks_per_node: int) -> int:
+    """What `auto` stands for. Rounded down, so that the same machine gives the same plan from run to run."""
+    if cuda:
+        available = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - OUTSIDE_TORCH
+    else:
+        available = psutil.virtual_memory().available // ranks_per_node
+    return max(available // 2**29, 1) * 2**29
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def peak_resident_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,107 @@
+"""A plan as text, tables, JSON and a plot."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from rich.table import Table
+
+from composer_ext.console import table
+from composer_ext.planner.estimate import Estimate
+from composer_ext.planner.job import Job
+from composer_ext.planner.planner import Plan
+from composer_ext.planner.timeline import KINDS, short_name
+from composer_ext.sizes import format_size
+
+
+def describe(job: Job) -> str:
+    ranks = f"{job.world_size} × {job.hardware.title}"
+    if job.sharding:
+        ranks += f", each copy sharded over {job.shards}"
+    elif job.world_size > 1:
+        ranks += ", not sharded (DDP)"
+    samples, length = job.batch["input_ids"].shape
+    return (
+        f"{ranks}; {job.microbatches} microbatch{'es' * (job.microbatches > 1)} of {samples} × {length} tokens a step"
+    )
+
+
+def as_yaml(settings: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(dict(settings), sort_keys=False, default_flow_style=None, width=116)
+
+
+def summary(job: Job, budget: int, columns: Mapping[str, Estimate]) -> Table:
+    hardware, estimates = job.hardware, [*columns.values()]
+    totals = [hardware.with_reserve(estimate.peak) for estimate in estimates]
+    rows = [
+        *(
+            [f"  {kind}", *(format_size(estimate.by_kind[kind]) for estimate in estimates)]
+            for kind in KINDS
+            if any(estimate.by_kind[kind] for estimate in estimates)
+        ),
+        ["Predicted peak", *(format_size(estimate.peak) for estimate in estimates)],
+        [f"With a reserve of {hardware.reserve * 100:g}%", *map(format_size, totals)],
+        [f"Fits in {format_size(budget)}", *("yes" if total <= budget else "no" for total in totals)],
+        ["Recompute, of forward FLOPs", *(f"{estimate.recompute_fraction:.1%}" for estimate in estimates)],
+        ["Exposed communication (estimate)", *(_time(estimate.exposed_seconds) for estimate in estimates)],
+        ["Step time (estimate)", *(_time(estimate.step_seconds) for estimate in estimates)],
+    ]
+    return table("Memory on a rank at the moment of its peak, and time", ["", *columns], rows)
+
+
+def modules(plan: Plan) -> Table:
+    columns = ["Module", "Recomputed", "FSDP units", "Reshards", "Keeps", "Peak within", "Adds (estimate)"]
+    rows = []
+    for name, choice, kept, peak, seconds in plan.rows:
+        units = [unit.rpartition(".")[2] or "block" for unit in choice.layout.units] if choice else []
+        reshards = "" if not (choice and units) else "yes" if choice.layout.reshards else "no"
+        figures = format_size(kept), format_size(peak), _time(seconds)
+        rows.append([short_name(name), choice.recompute if choice else "", ", ".join(units), reshards, *figures])
+    return table("By module", columns, rows)
+
+
+def as_json(job: Job, budget: int, estimate: Estimate) -> dict[str, Any]:
+    reserve = job.hardware.with_reserve(estimate.peak) - estimate.peak
+    return {
+        "peak_bytes": estimate.peak,
+        "reserve_bytes": reserve,
+        "fits": estimate.peak + reserve <= budget,
+        "bytes_by_kind": estimate.by_kind,
+        "recompute_fraction": estimate.recompute_fraction,
+        "estimated_exposed_seconds": estimate.exposed_seconds,
+        "estimated_step_seconds": estimate.step_seconds,
+    }
+
+
+def modules_as_json(plan: Plan) -> list[dict[str, Any]]:
+    return [{"name": row.name, "kept_bytes": row.kept, "peak_bytes": row.peak} for row in plan.rows]
+
+
+def plot(
+    job: Job, budget: int, frontier: Sequence[tuple[int, float]], marked: Mapping[str, Estimate], path: Path
+) -> None:
+    from matplotlib.figure import Figure
+
+    unit, scale = ("GiB", 2**30) if budget >= 2**30 else ("MiB", 2**20)
+
+    def needed(peak: int) -> float:
+        return job.hardware.with_reserve(peak) / scale
+
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    axes = figure.subplots()
+    peaks, seconds = zip(*frontier, strict=True)
+    axes.plot([*map(needed, peaks)], seconds, ".-", color="0.55", label="the best plan for each budget")
+    for (label, estimate), marker, size in zip(marked.items(), "*s^", (18, 8, 9), strict=True):
+        axes.plot(needed(estimate.peak), estimate.step_seconds, marker, markersize=size, label=label)
+    axes.axvline(budget / scale, color="C3", linestyle="--", label=f"budget, {format_size(budget)}")
+    axes.set_title(describe(job), fontsize="medium")
+    axes.set_xlabel(f"predicted peak with reserve, {unit} a rank")
+    axes.set_ylabel("step time, s (estimate)")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=120)
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:.2f} s" if abs(seconds) >= 1 else f"{seconds * 1e3:.1f} ms"
