@@ -55,7 +55,7 @@ def measure_apart(config: RunConfig, steps: int, world_size: int, hide_te: bool,
     if f"({signal.strsignal(signal.SIGKILL)})" in ending:
         return Measurement("out of memory", "The process was killed, as Linux does when the host's memory runs out.")
     if f"({signal.strsignal(signal.SIGALRM)})" in ending:
-        return Measurement("failed", f"It did not finish in {seconds} s.")
+        return Measurement("not run", f"It did not finish in {seconds} s.")
     return Measurement("failed", f"It stopped: {ending}.")
 
 

@@ -52,6 +52,8 @@ def draw(comparisons: Sequence[Comparison]) -> Any:
         losses, gaps, speeds = panel.subplots(1, 3)
         _losses(losses, gaps, [row for row in comparison.variants if row.losses], colors)
         _speeds(speeds, [row for row in comparison.variants if row.backend != "emulated"], colors)
+    lines = {line.get_label(): line for panel in panels for line in panel.axes[0].lines}
+    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=min(len(lines), 7), frameon=False)
     return figure
 
 
@@ -81,8 +83,6 @@ def _losses(losses: Any, gaps: Any, rows: list[Row], colors: dict[str, str]) -> 
     for axes in (losses, gaps):
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.grid(alpha=0.3)
-    if rows:
-        losses.legend(fontsize="small", ncols=1 + (len(rows) > 8))
 
 
 def _speeds(axes: Any, rows: list[Row], colors: dict[str, str]) -> None:
@@ -96,7 +96,7 @@ def _speeds(axes: Any, rows: list[Row], colors: dict[str, str]) -> None:
     )
     axes.invert_yaxis()
     axes.margins(x=0.2)
-    axes.set(title="Tokens a second", xlim=(0, None))
+    axes.set(title="Tokens a second", xlim=(0, None), xticks=[])
 
 
 def _against_size(panel: Any, comparisons: Sequence[Comparison], colors: dict[str, str]) -> None:
@@ -116,9 +116,7 @@ def _against_size(panel: Any, comparisons: Sequence[Comparison], colors: dict[st
         for points in series.values():
             values = [figure(row) for _, row in points]
             axes.plot([size for size, _ in points], values, marker="o", **_style(points[0][1], colors))
-        axes.set(title=name, xlabel="Parameters, millions", xscale="log", ylim=(0, None))
+        axes.set(title=name, xlabel="Parameters, millions", xscale="log", ylim=(0, 1.1 * axes.get_ylim()[1]))
         axes.set_xticks(sizes, [f"{size:,.0f}" if size >= 10 else f"{size:.2g}" for size in sizes])
         axes.minorticks_off()
         axes.grid(alpha=0.3)
-    if series:
-        panel.axes[0].legend(fontsize="small", ncols=1 + (len(series) > 8))
