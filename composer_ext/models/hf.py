@@ -13,7 +13,7 @@ from composer_ext.config.model import HFConfig
 from composer_ext.errors import ComposerExtError, did_you_mean
 from composer_ext.models import flash
 from composer_ext.models.hf_loss import add_fused_loss, logit_shape
-from composer_ext.models.hf_weights import drawn_tensors, pretrained_tensors
+from composer_ext.models.hf_weights import drawn_tensors, on_meta, pretrained_tensors
 from composer_ext.models.language_model import FUSED_LOSS, Batch, LanguageModel, loss_outputs
 from composer_ext.models.loss import next_tokens, plain_cross_entropy
 
@@ -28,8 +28,7 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
             text.vocab_size = max(text.vocab_size, tokenizer_size or 0)
         attention, not_flash = _attention(settings, text)
         construct = partial(_construct, config, settings, attention)
-        with torch.device("meta"):
-            model = construct()
+        model = on_meta(construct)
         HuggingFaceModel.__init__(self, model, shift_labels=True)
         self.settings, self._construct, self._not_flash = settings, construct, not_flash
         self._pretrained = settings.pretrained and weights

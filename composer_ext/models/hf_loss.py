@@ -43,5 +43,6 @@ def add_fused_loss(model: nn.Module, shape: LogitShape) -> None:
 def _forward(model: Any, shape: LogitShape, *args: Any, fused_targets: Tensor | None = None, **kwargs: Any) -> Any:
     if fused_targets is None:
         return type(model).forward(model, *args, **kwargs)
-    hidden, head = model.base_model(*args, **kwargs)[0], model.get_output_embeddings()
+    trunk = getattr(model, "model", model.base_model)  # Gemma 3's `base_model` is the whole model.
+    hidden, head = trunk(*args, **kwargs)[0], model.get_output_embeddings()
     return loss_outputs(fused_cross_entropy(hidden, head.weight, head.bias, fused_targets, shape), fused_targets)

@@ -30,6 +30,11 @@ _WEIGHT_FILES = (
 )
 
 
+def on_meta(construct: Callable[[], Any]) -> Any:
+    # Not under `torch.device("meta")`, which would also empty tensors that are plain attributes, such as GPT-J's.
+    return _partly_real(construct, (), 0)[0].to("meta")
+
+
 def drawn_tensors(construct: Callable[[], Any], seed: int) -> Iterator[tuple[str, Tensor]]:
     skeleton, order = _partly_real(construct, (), seed)
     named = list(skeleton.named_parameters())

@@ -1,0 +1,94 @@
+"""What fp8_ckpt adds to a step, over the same checkpointing and compiling applied by hand, in Composer's Trainer.
+
+At MPT-125M's size the difference is lost in the noise. So it is also measured on a model of the same depth that is
+too narrow to hide it: fp8_ckpt's own work depends on the number of blocks, not on their width.
+"""
+
+import argparse
+import statistics
+import time
+from functools import partial
+from itertools import pairwise
+
+import torch
+from composer import Callback, Logger, State, Trainer
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+from turns import print_table
+
+from composer_ext import FP8Checkpointing
+from composer_ext.config.model import MPTConfig
+from composer_ext.config.optimizer import OptimizerConfig
+from composer_ext.cpu_matmul import with_onednn
+from composer_ext.models.block import MPTBlock
+from composer_ext.models.build import build_model
+from composer_ext.optim.build import build_optimizer
+
+
+class Clock(Callback):
+    def __init__(self) -> None:
+        self.ticks: list[float] = []
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.ticks.append(time.perf_counter())
+
+
+def checkpointed(block: MPTBlock, *args: object) -> torch.Tensor:
+    return checkpoint(MPTBlock.forward, block, *args, use_reentrant=False)
+
+
+def build(config: MPTConfig, by_hand: bool) -> tuple[Trainer, Clock]:
+    model, clock = build_model(config, meta=False), Clock()
+    if by_hand:
+        compiled = torch.compile(checkpointed, **with_onednn({"dynamic": False}))
+        for block in model.model.transformer.blocks:
+            block.forward = partial(compiled, block)
+    rows = torch.randint(config.vocab_size, (400, config.max_seq_len))
+    trainer = Trainer(
+        model=model,
+        optimizers=build_optimizer(OptimizerConfig(name="decoupled_adamw", lr=1e-4), model),
+        train_dataloader=DataLoader([{"input_ids": row, "labels": row} for row in rows], batch_size=2),
+        algorithms=[] if by_hand else [FP8Checkpointing(fp8={"backend": "none"}, compile=True)],
+        precision="amp_bf16" if torch.cuda.is_available() else "fp32",
+        callbacks=[clock],
+        progress_bar=False,
+    )
+    return trainer, clock
+
+
+def median_steps(config: MPTConfig, rounds: int, steps: int) -> list[float]:
+    """By hand, then with fp8_ckpt. They take turns, and the first step of each turn is not timed."""
+    sides = [(*build(config, by_hand), []) for by_hand in (True, False)]
+    for _ in range(rounds):
+        for trainer, clock, seconds in sides:
+            clock.ticks.clear()
+            trainer.fit(duration=f"{steps + 1}ba", reset_time=True)
+            seconds += [after - before for before, after in pairwise(clock.ticks)]
+    for trainer, _, _ in sides:
+        trainer.close()
+    return [statistics.median(seconds) for _, _, seconds in sides]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=12)
+    parser.add_argument("--width", type=int, default=768)
+    parser.add_argument("--rounds", type=int, default=4)
+    options = parser.parse_args()
+    narrow = MPTConfig(d_model=32, n_heads=2, n_layers=options.layers, max_seq_len=16, vocab_size=256)
+    full = MPTConfig(d_model=options.width, n_heads=12, n_layers=options.layers, max_seq_len=512)
+    results = {32: median_steps(narrow, options.rounds, 50), options.width: median_steps(full, options.rounds, 3)}
+    step = results[options.width][0]
+    print_table(
+        ["width", "by hand, ms", "fp8_ckpt, ms", "difference, ms", "of the full step"],
+        [
+            [width, *(f"{1000 * value:.2f}" for value in (hand, ours, ours - hand)), f"{(ours - hand) / step:.2%}"]
+            for width, (hand, ours) in results.items()
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()
