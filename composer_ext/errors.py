@@ -48,4 +48,4 @@ def did_you_mean(name: object, valid: Iterable[str]) -> str:
 
 
 def _labelled(label: str, text: str) -> str:
-    return f"  {label}: " + text.replace("\n", "\n    ")
+    return f"  {label}: {text}".replace(": \n", ":\n", 1).replace("\n", "\n    ")

@@ -144,6 +144,8 @@ def _widened(node: Any, is_value: bool = False) -> Any:
         return result
     rest = {key: value for key, value in result.items() if key not in _described(result)}
     forms = rest["anyOf"] if list(rest) == ["anyOf"] else [rest]
+    if {"type": "string"} in forms and {"type": "integer"} in forms and any("items" in it for it in forms):
+        forms += [{"type": "boolean"}]  # A selector may be `off` or `false`.
     forms += [{"type": "string"} for it in forms if it.get("items") == {"type": "string"}]  # One name for a list.
     return {**_described(result), "anyOf": [*forms, {"$ref": "#/$defs/reference"}]}
 

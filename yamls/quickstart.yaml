@@ -5,7 +5,7 @@ variables:
   data_local: builtin  # Or a .txt or .jsonl file, a folder of them, or MDS shards.
 
 run_name: quickstart
-max_seq_len: 128
+max_seq_len: 64
 
 model:
   name: mpt_causal_lm
@@ -50,7 +50,7 @@ eval_loader:
 
 optimizer:
   name: decoupled_adamw
-  lr: 3.0e-3
+  lr: 2.0e-3
   betas: [0.9, 0.95]
   weight_decay: 0.0
 
@@ -59,9 +59,9 @@ scheduler:
   t_warmup: 10ba
   alpha_f: 0.1
 
-max_duration: 120ba
-global_train_batch_size: 8
-device_train_microbatch_size: 8
+max_duration: 150ba
+global_train_batch_size: 16
+device_train_microbatch_size: 16
 precision: amp_bf16
 
 eval_interval: 1dur

@@ -7,6 +7,7 @@ signatures, so that a mistake shows beside all the others and without importing 
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,6 @@ CLASSES = {
         "early_stopper": "composer.callbacks.EarlyStopper",
         "environment_check": "composer_ext.EnvironmentCheck",
         "fp8_monitor": "composer_ext.FP8Monitor",
-        "free_outputs": "composer.callbacks.FreeOutputs",
         "load_checkpoint": "composer.callbacks.LoadCheckpoint",
         "lr_monitor": "composer.callbacks.LRMonitor",
         "memory_monitor": "composer.callbacks.MemoryMonitor",
@@ -133,6 +133,20 @@ def keyword_problems(section: str, name: str, keywords: Any, also: tuple[str, ..
     for key in signature["required"]:
         if key not in keywords:
             yield key, "This key is required."
+
+
+def with_numbers(section: str, name: str, keywords: Any) -> Any:
+    """The keywords, with text read as a number where only a number fits: `${oc.env:...}` always gives text."""
+    if not isinstance(keywords, Mapping) or name not in CLASSES[section]:
+        return keywords
+    result = dict(keywords)
+    for key, schema in signatures()[section][name]["properties"].items():
+        kinds = {*schema.get("type", [])} - {"null"}
+        if kinds and kinds <= {"integer", "number"} and isinstance(result.get(key), str | float):
+            with suppress(ValueError):
+                number = float(result[key])
+                result[key] = int(number) if "integer" in kinds and number.is_integer() else number
+    return result
 
 
 def _value_problem(value: Any, schema: dict[str, Any]) -> str | None:

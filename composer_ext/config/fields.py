@@ -5,13 +5,19 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
-from composer_ext.config.components import TIME_ADVICE, keyword_problems, name_problem
+from composer_ext.config.components import TIME_ADVICE, keyword_problems, name_problem, with_numbers
 from composer_ext.config.data import LoaderConfig
+from composer_ext.config.monitor import MonitorOptions
 from composer_ext.config.overrides import by_name
 from composer_ext.options import Options
-from composer_ext.validation import Problem, SettingsError, problems_in, under, validation_error
+from composer_ext.validation import Problem, Section, SettingsError, problems_in, under, validation_error
+
+_OUR_SCHEMAS: dict[tuple[str, str], type[Section]] = {
+    ("algorithms", "fp8_ckpt"): Options,
+    ("callbacks", "fp8_monitor"): MonitorOptions,
+}
 
 
 def time_in(*units: str) -> BeforeValidator:
@@ -39,7 +45,7 @@ def named(section: str) -> BeforeValidator:
 
     def check(value: Any) -> dict[str, Any]:
         try:
-            entries = by_name(value, section)
+            entries = {name: with_numbers(section, name, it) for name, it in by_name(value, section).items()}
         except SettingsError as error:
             raise validation_error([(key.partition(".")[2], text) for key, text in error.problems]) from None
         _raise(item for name, keywords in entries.items() for item in under(name, _problems(section, name, keywords)))
@@ -49,9 +55,9 @@ def named(section: str) -> BeforeValidator:
 
 
 def _problems(section: str, name: str, keywords: Any) -> Iterator[Problem]:
-    if (section, name) == ("algorithms", "fp8_ckpt"):
+    if schema := _OUR_SCHEMAS.get((section, name)):
         try:
-            Options.model_validate(keywords)
+            schema.model_validate(keywords)
         except ValidationError as error:
             yield from problems_in(error)
     elif text := name_problem(section, name, also=("fp8_ckpt",) if section == "algorithms" else ()):
@@ -63,6 +69,7 @@ def _problems(section: str, name: str, keywords: Any) -> Iterator[Problem]:
 def _scheduler(value: Any) -> Any:
     if not isinstance(value, Mapping):
         raise ValueError(f"Expected a mapping with a `name`, got {value!r}.")
+    value = with_numbers("scheduler", str(value.get("name")), value)
     text = name_problem("scheduler", value["name"]) if "name" in value else "This key is required."
     _raise([("name", text)] if text else keyword_problems("scheduler", value["name"], value, also=("name",)))
     return value
@@ -91,9 +98,15 @@ def _loaders(value: Any) -> Any:
     return loaders
 
 
-def _count(value: Any) -> Any:
-    if type(value) is bool or (isinstance(value, int | float) and value < 1):
-        raise ValueError(f"Expected a whole number of 1 or more, got {value!r}.")
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"Expected a whole number, got {str(value).lower()}.")
+    return value
+
+
+def _count_or_all(value: int) -> int:
+    if value < 1 and value != -1:
+        raise ValueError(f"Expected 1 or more, or -1 for all, got {value}.")
     return value
 
 
@@ -109,8 +122,8 @@ def _raise(problems: Iterable[Problem]) -> None:
         raise validation_error(problems)
 
 
-Count = Annotated[int, BeforeValidator(_count)]
-CountOrAll = Annotated[int, BeforeValidator(lambda value: value if value == -1 else _count(value))]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
+CountOrAll = Annotated[int, BeforeValidator(_not_boolean), AfterValidator(_count_or_all)]
 Microbatch = Annotated[int | Literal["auto"], BeforeValidator(_microbatch)]
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
 # Not pathlib, which would fold the slashes of s3://bucket.

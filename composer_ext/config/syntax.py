@@ -1,5 +1,6 @@
 """YAML text to plain data, with the line and the cause of whatever is wrong."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,11 @@ MAX_NODES = 20_000
 
 # The parser that OmegaConf uses, so that both accept the same text.
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+# What comes along from a web page, and what YAML would misread or blame on another line.
+_PASTED = (
+    (r"^[ -]*(\w+:)?\xa0", "It has a non-breaking space, which YAML takes for a letter.", "Retype its spaces."),
+    (r"^```", "It is a Markdown code fence.", "Remove the lines with ```."),
+)
 
 
 def read_text(path: Path) -> str:
@@ -37,6 +43,7 @@ def read_text(path: Path) -> str:
 
 def parse_mapping(text: str, source: str) -> dict[str, Any]:
     """The mapping in `text`, with `${...}` left as it is. `source` names the text in messages."""
+    _check_pasted(text, source)
     try:
         _check_shape(text, source)
         settings: Any = OmegaConf.to_container(OmegaConf.create(text, max_yaml_expanded_nodes=MAX_NODES))
@@ -59,6 +66,13 @@ def past_limit(source: str, cause: str) -> ComposerExtError:
 
 def too_deep(source: str) -> ComposerExtError:
     return past_limit(source, f"It nests deeper than {MAX_DEPTH} levels.")
+
+
+def _check_pasted(text: str, source: str) -> None:
+    for pattern, cause, fix in _PASTED:
+        if found := re.search(pattern, text, re.MULTILINE):
+            line = text.count("\n", 0, found.start()) + 1
+            raise ComposerExtError(f"Can't read {source}, line {line}.", cause, fix)
 
 
 def _check_shape(text: str, source: str) -> None:

@@ -22,8 +22,10 @@ def run(config: RunConfig) -> Trainer:
     """Train as the config says, and return the closed Trainer."""
     owns_process_group = not torch.distributed.is_initialized()
     with _stopping_once(), ExitStack() as cleanup:
-        trainer = build_trainer(config, callbacks=[StopOnDivergence()])
-        cleanup.callback(trainer.close)
+        # fp8_monitor stops such a run itself, or skips the batch if told to.
+        trainer = build_trainer(config, callbacks=[] if "fp8_monitor" in config.callbacks else [StopOnDivergence()])
+        # Not `trainer.close`, which ends in a barrier: a rank that has failed would wait there instead of saying why.
+        cleanup.callback(trainer.engine.close)
         _fit(config, trainer)
     # Only after success: with a peer gone, NCCL can wait here for ever.
     if owns_process_group and torch.distributed.is_initialized():

@@ -38,11 +38,12 @@ def refusal(path, *overrides):
         CLEAN.rstrip(),
         "---\n# Réglages\n" + CLEAN + "...\n",
         CLEAN.replace("  # ", "\t# "),
-        CLEAN.replace("lr: 3.0e-3", "lr: 3e-3"),
-        CLEAN.replace("100ba", "100 ba"),
+        CLEAN.replace("lr: 2.0e-3", "lr: 2e-3"),
+        CLEAN.replace("0ba\nglobal", "0 ba\nglobal"),
+        re.sub(r": ([0-9.e-]+)$", r": '\1'", CLEAN, flags=re.MULTILINE),
         CLEAN.replace("amp_bf16", "AMP_BF16").replace("backend: te", "backend: TE"),
     ],
-    ids=["bom", "crlf", "blank", "no-newline", "markers", "tab-comment", "exponent", "spaced-time", "case"],
+    ids=["bom", "crlf", "blank", "no-newline", "markers", "tab-comment", "exponent", "spaced-time", "quoted", "case"],
 )
 def test_ordinary_forms_give_the_clean_result(save, text):
     assert text != CLEAN
@@ -61,6 +62,9 @@ def test_ordinary_forms_give_the_clean_result(save, text):
         ("a: 1\n".encode("utf-16"), "line 1.*not in UTF-8"),
         ("a: 1\nb: !!python/object/apply:os.getpid []\n", "line 2.*never builds objects"),
         ("a: 1\n---\nb: 2\n", "line 2.*another document"),
+        ("model:\n\xa0 name: x\n", "line 2.*non-breaking space"),
+        ("a: 1\nb:\xa02\nc: 3\n", "line 2.*non-breaking space"),
+        ("```yaml\na: 1\n```\n", "line 1.*Markdown"),
         ("a: ${b\n", "key a"),
         ("- a\n- b\n", "not a config"),
         ("just words\n", "not a config"),

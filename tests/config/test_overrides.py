@@ -111,7 +111,7 @@ def test_any_text_gives_a_value_or_our_error(key, text):
 @given(KEYS, TYPED | VALUES.map(json.dumps))
 def test_any_override_gives_a_config_or_our_error(key, text):
     try:
-        assert load_config("quickstart", [f"{key}={text}"]).global_train_batch_size == 8
+        assert load_config("quickstart", [f"{key}={text}"]).global_train_batch_size == 16
     except ComposerExtError as error:
         assert error.problem and error.fix
 

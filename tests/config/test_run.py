@@ -34,6 +34,7 @@ def test_every_mistake_is_reported_at_once_with_its_path_and_nearest_name():
         "callbacks.sped_monitor={}": "`speed_monitor`",
         "callbacks.speed_monitor.window_size=ten": "whole number",
         "callbacks.lr_monitor.interval=1": "takes none",
+        "callbacks.fp8_monitor.on_nonfinite=skp": "`skip`",
         "callbacks.fp8_ckpt={}": "belongs under `algorithms`",
         "loggers.wandb.projet=x": "`project`",
         "profiler.schedule.activ=1": "`active`",
@@ -71,7 +72,7 @@ def test_every_mistake_is_reported_at_once_with_its_path_and_nearest_name():
         (["autoresume=true", "save_folder=a", "run_name=null"], "autoresume", "`run_name`"),
         (["autoresume=true", "save_folder=a", "save_weights_only=true"], "autoresume", "can't resume"),
         (["metadata.seed=1"], "metadata.seed", "flatten_metadata"),
-        (["model.max_seq_len=64"], "max_seq_len", "model.max_seq_len"),
+        (["model.max_seq_len=32"], "max_seq_len", "model.max_seq_len"),
     ],
 )
 def test_refusals(overrides, key, text):

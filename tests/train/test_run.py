@@ -14,6 +14,7 @@ from composer_ext.config.load import load_config
 from composer_ext.errors import ComposerExtError, ComposerExtWarning
 from composer_ext.train.build import build_trainer
 from composer_ext.train.components import build_scheduler
+from composer_ext.train.divergence import StopOnDivergence
 from composer_ext.train.run import run
 from tests.train.small import NO_FP8, logged, small
 
@@ -86,11 +87,22 @@ def test_eval_first_and_labelled_loaders():
         assert after < before
 
 
+@pytest.mark.parametrize(("interval", "count"), [("0", 0), ("3ba", 2), ("0.5dur", 2), ("64tok", 4), ("1h", 1)])
+def test_eval_interval(interval, count):
+    trainer = run(small(NO_FP8, "loggers=[inmemory]", f"eval_interval={interval}"))
+    assert len(trainer.logger.destinations[0].data.get("metrics/eval/LanguageCrossEntropy", [])) == count
+
+
 def test_a_diverged_run_stops_and_is_not_saved():
     diverging = ["optimizer.name=decoupled_sgdw", "optimizer.betas=null", "optimizer.lr=1e30", "scheduler.t_warmup=0ba"]
     with pytest.raises(ComposerExtError, match=r"The loss is (nan|inf) at batch 2"):
         run(small(*diverging, *SAVING))
     assert not list(Path().rglob("*.pt"))
+
+
+def test_fp8_monitor_decides_about_a_diverged_run_when_it_is_there():
+    trainer = run(small("callbacks.fp8_monitor.on_nonfinite=skip", "max_duration=1ba", "loggers=[inmemory]"))
+    assert not any(isinstance(callback, StopOnDivergence) for callback in trainer.state.callbacks)
 
 
 def test_fsdp_config_checkpoints_without_fp8_ckpt():
@@ -170,7 +182,7 @@ KEYWORDS = {
 @pytest.mark.parametrize("name", sorted(CLASSES["algorithms"].keys() - {"low_precision_layernorm"}))
 def test_each_of_composers_algorithms_changes_the_run(name):
     def outcome(*overrides):
-        trainer = run(small("loggers=[inmemory]", "train_subset_num_batches=2", "max_duration=2ep", *overrides))
+        trainer = run(small("loggers=[inmemory]", "train_subset_num_batches=2", "max_duration=6ba", *overrides))
         return logged(trainer, "metrics/eval/LanguageCrossEntropy")[-1]
 
     changed = outcome(f"algorithms.{name}={KEYWORDS.get(name, '{}')}")
@@ -183,7 +195,7 @@ def test_low_precision_layernorm_says_that_it_needs_a_gpus_precision():
 
 
 def test_callbacks_and_loggers_by_name():
-    names = "callbacks=[fp8_monitor, environment_check, lr_monitor, optimizer_monitor, nan_monitor, free_outputs]"
+    names = "callbacks=[fp8_monitor, environment_check, lr_monitor, optimizer_monitor, nan_monitor]"
     trainer = run(small(names, "loggers=[inmemory, {file: {filename: log.txt}}]"))
     kinds = {type(callback).__name__ for callback in trainer.state.callbacks}
     assert {"FP8Monitor", "EnvironmentCheck", "LRMonitor", "OptimizerMonitor"} <= kinds
