@@ -14,7 +14,7 @@ from composer_ext.errors import ComposerExtError, warn
 from composer_ext.options import Options
 from composer_ext.planner.budget import Budget
 from composer_ext.sharding.units import named_units
-from composer_ext.takeover import mark_fsdp_units, take_fsdp_settings
+from composer_ext.takeover import mark_fsdp_units, refuse_inexact_nesting, take_fsdp_settings
 from composer_ext.toggle import Toggle
 from composer_ext.transform import Applied, transform
 from composer_ext.validation import validate
@@ -99,6 +99,7 @@ class FP8Checkpointing(Algorithm):
 
     def _prove(self, state: State, logger: Logger) -> None:
         self.applied.verify()
+        refuse_inexact_nesting(state, self.applied)
         self.toggle.warn_if_never_on()
         self.toggle.follow_schedule()
         rows = self.applied.rows() | {"Precision": self.toggle.describe()}
@@ -108,6 +109,9 @@ class FP8Checkpointing(Algorithm):
             rows |= describe()
         if not state.fsdp_enabled and (self._given.fsdp_units or self._given.fsdp_reshard):
             warn("`fsdp_units` and `fsdp_reshard` have no effect: this run is not sharded.")
+        gathers = any(getattr(layer, "gathered_in_fp8", False) for layer in self.applied.layers.values())
+        if self.options.fp8.all_gather and not gathers:
+            warn("`fp8.all_gather` has no effect: it needs FP8 layers that `composer-ext train` shards by fsdp_config.")
         notice(table("fp8_ckpt", ["", ""], rows.items()))
         logger.log_hyperparameters({f"fp8_ckpt/{name}": value for name, value in rows.items()})
 

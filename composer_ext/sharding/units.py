@@ -19,11 +19,11 @@ def choose_units(
     """The units by name, and the names of those that stay gathered from their forward to their backward."""
     units = dict(blocks) if options is None or options.fsdp_units is None else named_units(model, blocks, options)
     _refuse_split_ties(model, units)
-    reshards: dict[str | None, bool] = {}
-    if options is not None and options.fsdp_reshard is not None:
-        picked = select(options.fsdp_reshard, len(blocks))
-        reshards = {name: index in picked for index, name in enumerate(blocks)}
-    return units, {name for name in units if not reshards.get(_enclosing(name, blocks), settings.reshards)}
+    if options is None or options.fsdp_reshard is None:
+        return units, set() if settings.reshards else set(units)
+    picked = select(options.fsdp_reshard, len(blocks))
+    resharded = [name for index, name in enumerate(blocks) if index in picked]
+    return units, {name for name in units if _enclosing(name, resharded) is None}
 
 
 def named_units(model: nn.Module, blocks: Modules, options: Options) -> dict[str, nn.Module]:
@@ -32,12 +32,16 @@ def named_units(model: nn.Module, blocks: Modules, options: Options) -> dict[str
     matched = match_globs(options.fsdp_units or [], modules, "fsdp_units")
     units = {name: module for name, module in modules.items() if name in matched}
     for name, unit in units.items():
-        if any(block != name and _enclosing(block, [name]) for block in blocks) or unit is model:
-            cause = "It holds the blocks. What no unit takes is in the root unit already."
-            raise _refusal(name, cause, "Name the blocks themselves, as `blocks.?` and `blocks.??` do.")
+        if _enclosing(name, blocks) is None:
+            raise _refusal(
+                name,
+                "It is not in a block. The embeddings, the final norm and the head stay in the root unit, "
+                "because a loss or a tied head may read their weights without calling them.",
+                "Name blocks, or modules inside blocks.",
+            )
         if type(unit).forward is nn.Module.forward:
             raise _refusal(name, "It has no forward, before which FSDP could gather it.", "Name its members.")
-        if _enclosing(name, blocks) not in (None, name) and options.compile_keywords is not None:
+        if name not in blocks and options.compile_keywords is not None:
             raise _refusal(
                 name,
                 "It is inside a compiled block, and FSDP's hooks would break the block's graph.",
