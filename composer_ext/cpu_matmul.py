@@ -33,10 +33,12 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
 
 def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, where `total` may have more bits than the other two."""
-    if _real_and_suited(left, right):
+    if not torch.compiler.is_compiling() and _suited(left, right) and onednn_is_faster():
+        # Fake tensors take the same tiles, so that a trace sees the memory that a run needs.
+        product = onednn_matmul if _real_and_suited(left, right) else torch.mm
         # oneDNN can't add into its output, so its products stay small enough for the cache.
         for rows, part in zip(total.split(_TILE_ROWS), left.split(_TILE_ROWS), strict=True):
-            rows.add_(onednn_matmul(part, right))
+            rows.add_(product(part.contiguous(), right))
     elif total.dtype == left.dtype:
         total.addmm_(left, right)
     else:
