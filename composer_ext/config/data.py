@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from composer_ext.config.left_out import FOUNDRY_ROUTE
 from composer_ext.sizes import parse_size
 from composer_ext.validation import Problem, Section, checked_by, validation_error
 
@@ -14,11 +15,6 @@ BUILTIN = "builtin"
 BYTES = "bytes"
 # Hints to StreamingDataset's own scheduler, which is not used here. Each gets a warning when the loader is built.
 SCHEDULER_HINTS = ("predownload", "num_canonical_nodes", "partition_algo", "shuffle_algo", "sampling_granularity")
-
-_USE_FOUNDRY = (
-    "Run this YAML with llm-foundry's own train script, with composer-ext installed beside it: "
-    "`algorithms: [fp8_ckpt]` works there. See docs/llm-foundry.md."
-)
 
 
 def _count(value: Any) -> Any:
@@ -49,7 +45,7 @@ class TokenizerConfig(Section):
 
     def conflicts(self) -> Iterator[Problem]:
         if self.name == "tiktoken":
-            yield "name", f"tiktoken is left to llm-foundry. {_USE_FOUNDRY}"
+            yield "name", f"tiktoken is left to llm-foundry. {FOUNDRY_ROUTE}"
         if self.name == BYTES:
             for key in self.kwargs.keys() - {"model_max_length"}:
                 yield f"kwargs.{key}", "The bytes tokenizer has no options."
@@ -147,8 +143,8 @@ class DatasetConfig(SourceConfig):
         if self.eos_token_id is not None and self.bos_token_id is not None:
             yield "bos_token_id", "Sequences are told apart by `eos_token_id` or by `bos_token_id`, not both."
         if self.batching_method != "random":
-            yield "batching_method", f"Only `random` is built in. {_USE_FOUNDRY}"
-        if self.cache_limit and not any(source.remote for source in streams or [self]):
+            yield "batching_method", f"Only `random` is built in. {FOUNDRY_ROUTE}"
+        if self.cache_limit and not (self.remote or any(stream.remote for stream in streams)):
             yield "cache_limit", "This limits downloaded shards, and there is no `remote`."
 
 
@@ -177,5 +173,5 @@ class LoaderConfig(Section):
         """One message for another kind of loader, in place of one for each of its keys."""
         name = given.get("name") if isinstance(given, Mapping) else None
         if name in ("finetuning", "contrastive_pairs", "text_denoising"):
-            raise validation_error([("name", f"The {name} loader is left to llm-foundry. {_USE_FOUNDRY}")])
+            raise validation_error([("name", f"The {name} loader is left to llm-foundry. {FOUNDRY_ROUTE}")])
         return given

@@ -84,7 +84,7 @@ def build_loader(
 
 
 def warn_if_not_held_out(train: DataSpec, evaluation: DataSpec) -> None:
-    sources = (spec.dataloader.dataset.sources for spec in (train, evaluation))  # type: ignore[attr-defined]
+    sources = (spec.dataloader.dataset.sources for spec in (train, evaluation))  # type: ignore[union-attr]
     for trained, evaluated in product(*sources):
         for origin in sorted(trained.origins.keys() & evaluated.origins.keys()):
             starts, stops = zip(trained.origins[origin], evaluated.origins[origin], strict=True)

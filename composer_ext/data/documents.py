@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from io import TextIOWrapper
 from pathlib import Path
 from typing import TextIO
 
@@ -24,10 +25,10 @@ Piece = tuple[str, bool]
 def read_pieces(path: Path, advance: Callable[[int], None]) -> Iterator[Piece]:
     """A .txt file is one document, and so is each row of a .jsonl file. `advance` is told of the bytes read."""
     try:
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        with path.open("rb") as binary, TextIOWrapper(binary, "utf-8-sig", "surrogateescape") as file:
             done = 0
             for piece in _jsonl(path, file) if path.suffix.lower() == ".jsonl" else _txt(path, file):
-                if (position := file.buffer.tell()) > done:
+                if (position := binary.tell()) > done:
                     advance(position - done)
                     done = position
                 yield piece

@@ -1,6 +1,5 @@
 """What text and MDS shards have in common."""
 
-from collections.abc import Mapping
 from typing import Protocol
 
 import numpy as np
@@ -13,7 +12,7 @@ class Source(Protocol):
     """Changes when the samples do, and not when their files move."""
     shard_sizes: np.ndarray
     """Samples in each run of them that is stored together."""
-    origins: Mapping[str, tuple[float, float]]
+    origins: dict[str, tuple[float, float]]
     """The files that the samples come from, each with the part used, from 0 to 1."""
 
     def __len__(self) -> int: ...

@@ -2,13 +2,12 @@
 
 import re
 import time
-from contextlib import closing
 from math import isfinite
 from pathlib import Path
+from typing import Any
 
 import torch
 from composer import Callback, Logger, State
-from composer.utils import dist
 
 from composer_ext.config.run import RunConfig
 from composer_ext.train.build import build_trainer
@@ -26,7 +25,8 @@ class _Stopwatch(Callback):
         self.flops = 0
 
     def after_dataloader(self, state: State, logger: Logger) -> None:
-        self.flops += getattr(state.model, "module", state.model).flops_per_batch(state.batch)
+        model: Any = getattr(state.model, "module", state.model)
+        self.flops += model.flops_per_batch(state.batch)
 
     def batch_end(self, state: State, logger: Logger) -> None:
         if state.device.name == "gpu":
@@ -42,10 +42,10 @@ class _Stopwatch(Callback):
 
 def measure(config: RunConfig, steps: int) -> Measurement:
     stopwatch = _Stopwatch(steps)
-    with closing(build_trainer(config, callbacks=[stopwatch])) as trainer:
-        trainer.fit()
+    trainer = build_trainer(config, callbacks=[stopwatch])
+    trainer.fit()
+    trainer.close()  # Not after a failure: it ends in a barrier, which the other ranks would never reach.
     state, losses, ends = trainer.state, stopwatch.losses, stopwatch.ends
-    dist.barrier()
     if len(ends) <= WARM_UP_STEPS:
         return Measurement("failed", f"max_duration ended the run after {len(ends)} steps, before any was timed.")
     if not all(map(isfinite, losses)):

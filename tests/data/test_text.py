@@ -212,7 +212,10 @@ def test_doubtful_settings_get_a_warning(tmp_path, dataset, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"name": "finetuning", "dataset": {"hf_name": "x"}}, "(?s)A setting is wrong.*llm-foundry's own train script"),
+        (
+            {"name": "finetuning", "dataset": {"hf_name": "x"}},
+            "(?s)A setting is wrong.*finetuning loader.*docs/llm-foundry.md",
+        ),
         ({"dataset": {"local": "a", "shufle": True}}, "dataset.shufle: Unknown key. Did you mean `shuffle`"),
         ({"dataset": {"remote": None}}, "Say where the data is"),
         ({"dataset": {"local": "a", "streams": {"b": {"local": "b"}}}}, "not both"),
