@@ -21,7 +21,7 @@ class EnvironmentCheck(Callback):
     """
 
     def __init__(self, waive: str | Sequence[str] = ()) -> None:
-        self.waive = known_ids([waive] if isinstance(waive, str) else waive)
+        self.waive = known_ids(waive)
         self._layers: tuple[Layer, ...] = ()
         self._said: set[Finding] = set()
 

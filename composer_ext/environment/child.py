@@ -8,6 +8,7 @@ import re
 import sys
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,12 @@ from typing import Any
 def describe_torch(*, gpus: bool) -> dict[str, Any]:
     torch = importlib.import_module("torch")
     count = torch.cuda.device_count() if gpus and torch.cuda.is_available() else 0
+    cudnn = None
+    with suppress(RuntimeError):  # Another cuDNN shadows torch's. A run that needs none is not harmed.
+        cudnn = torch.backends.cudnn.version() if gpus else None
     return {
         "cuda": torch.version.cuda,
-        "cudnn": torch.backends.cudnn.version() if gpus else None,
+        "cudnn": cudnn,
         "cxx11_abi": torch.compiled_with_cxx11_abi(),
         "location": str(Path(torch.__file__ or "").parent),
         "devices": [(torch.cuda.get_device_name(i), torch.cuda.get_device_capability(i)) for i in range(count)],
@@ -51,7 +55,10 @@ def _main(request: dict[str, Any]) -> None:
     for module in request["modules"]:
         try:
             importlib.import_module(module)
-            outcome = {"loaded": loaded_libraries(), "torch": describe_torch(gpus=True) if module == "torch" else None}
+            outcome: dict[str, Any] = {"loaded": loaded_libraries()}
+            if module == "torch" and request["describe"]:
+                faulthandler.dump_traceback_later(4 * request["patience"], exit=True)  # Waking eight GPUs is slow.
+                outcome["torch"] = describe_torch(gpus=True)
         except BaseException as error:  # A library may call sys.exit.
             outcome = {"failure": "".join(traceback.format_exception_only(error)).strip()}
         with Path(request["results"]).open("a", encoding="utf-8") as results:

@@ -63,6 +63,7 @@ IDS = {
     "probe-accuracy": "`--probe`: the error against no FP8 is within bounds.",
     "rehearsal": "`--rehearse`: the miniature trains, evaluates, saves and resumes.",
     "rehearsal-changes": "`--rehearse`: what was shrunk or left out.",
+    "rehearsal-note": "`--rehearse`: a warning that the miniature gave, which may come from its size.",
 }
 
 
@@ -81,9 +82,9 @@ def errors(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.severity == "error"]
 
 
-def known_ids(waive: Iterable[str]) -> frozenset[str]:
+def known_ids(waive: str | Iterable[str]) -> frozenset[str]:
     """The ids to waive, once each is known to exist."""
-    ids = frozenset(waive)
+    ids = frozenset([waive] if isinstance(waive, str) else waive)
     for unknown in sorted(ids - IDS.keys()):
         raise ComposerExtError(
             f"`{unknown}` can't be waived.", "No finding has that id.", did_you_mean(unknown, IDS.keys())

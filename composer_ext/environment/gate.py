@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from composer_ext.environment.collect import collect
 from composer_ext.environment.facts import TE, Facts
-from composer_ext.environment.findings import Finding, as_error, errors, known_ids
+from composer_ext.environment.findings import Finding, as_error, errors, known_ids, with_yaml
 from composer_ext.environment.imports import hide, with_imports
 from composer_ext.environment.job import FP8_KEY, Job, Layer
 from composer_ext.environment.layers import chosen, linears_of
-from composer_ext.environment.rules import judge
+from composer_ext.environment.rules import judge, judge_backend
 from composer_ext.environment.verdict import Verdict, examine
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.options import CheckOptions, Options, alignment
@@ -29,6 +29,13 @@ _PROBLEM = "This run can't work here."
 
 def waivers(options: Options | None) -> frozenset[str]:
     return known_ids(options.check.waive if options and isinstance(options.check, CheckOptions) else ())
+
+
+def yaml_waivers(config: "RunConfig") -> frozenset[str]:
+    """fp8_ckpt's waivers or, in a run without it, the callback's."""
+    if config.fp8_ckpt:
+        return waivers(config.fp8_ckpt)
+    return known_ids(config.callbacks.get("environment_check", {}).get("waive", ()))
 
 
 def admit(options: Options, device_type: str, model: "nn.Module | None" = None) -> Options:
@@ -75,9 +82,10 @@ def preflight(config: "RunConfig", path: str | Path, overrides: Sequence[str] = 
         if options.fp8.backend != "te" or options.fp8.fallback:
             _hide_if_broken(with_imports(collect(), [TE]))
         return
-    verdict = examine_config(config, collect(), waivers(options))
-    if found := errors(verdict.findings):
-        raise as_error(_PROBLEM, found, _way_out(verdict, [str(path), *overrides]))
+    verdict = examine_config(config, collect(), yaml_waivers(config))
+    arguments = [str(path), *overrides]
+    if stopping := errors(verdict.findings):
+        raise as_error(_PROBLEM, with_yaml(stopping, arguments), _way_out(verdict, arguments))
     # fp8_ckpt says the rest itself, once the ranks can agree on it.
     uses_te = verdict.job.backend == "te"
     seen_later = verdict.facts if uses_te else replace(verdict.facts, imports={})
@@ -111,14 +119,12 @@ def _announce(findings: Iterable[Finding]) -> None:
 def _way_out(verdict: Verdict, arguments: list[str]) -> str:
     """Commands that do run on this machine."""
     found = {finding.id for finding in errors(verdict.findings)}
-    if found & {"torch-import", "composer-version"}:
+    if "gpu-missing" not in found or found & {"torch-import", "composer-version"}:
         return ""
-    if "gpu-missing" in found:
+    advice = "To train a small model here, on the CPU:\n  composer-ext train quickstart"
+    if found <= {finding.id for finding in judge_backend(verdict.facts, verdict.job)}:
         rehearse = shlex.join(
             ["composer-ext", "check", *arguments, f"{FP8_KEY}.fp8.fallback={verdict.job.cpu_backend}", "--rehearse"]
         )
-        return (
-            "To train a small model here, on the CPU:\n  composer-ext train quickstart\n"
-            f"To try this YAML in miniature:\n  {rehearse}"
-        )
-    return ""
+        advice += f"\nTo try this YAML in miniature:\n  {rehearse}"
+    return advice

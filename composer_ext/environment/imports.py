@@ -50,7 +50,7 @@ def with_imports(facts: Facts, libraries: Collection[str]) -> Facts:
     chains = [["torch", name] for name in untried if name != "torch"] or ([["torch"]] if untried else [])
     if chains:
         with ThreadPoolExecutor(len(chains)) as pool:
-            list(pool.map(_try_in_child, chains))
+            list(pool.map(_try_in_child, chains, ["torch" in untried and chain is chains[0] for chain in chains]))
     for name in wanted:
         outcome = _from_this_process(name, facts) if sys.modules.get(MODULES[name]) else _outcomes.get(_key(name))
         if outcome is not None:
@@ -63,7 +63,8 @@ def _from_this_process(library: str, facts: Facts) -> dict[str, Any]:
     return {"torch": torch, "loaded": child.loaded_libraries() if library == TE else ()}
 
 
-def _try_in_child(libraries: list[str]) -> None:
+def _try_in_child(libraries: list[str], describe: bool) -> None:
+    """Only the child that is to `describe` torch asks for the GPUs, and speaks for torch."""
     patience = _patience()
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results")
@@ -72,13 +73,14 @@ def _try_in_child(libraries: list[str]) -> None:
             "modules": [MODULES[name] for name in libraries],
             "path": list(map(str, sys.path)),
             "patience": patience,
+            "describe": describe,
             "results": str(results),
         }
         ending = run_python([child.__file__, json.dumps(request)], 20 * patience)
         outcomes = [json.loads(line) for line in results.read_text(encoding="utf-8").splitlines()]
     if not any("failure" in outcome for outcome in outcomes):
         outcomes.append({"failure": ending})  # Falls to the first library with no outcome, if there is one.
-    _outcomes.update(zip(map(_key, libraries), outcomes, strict=False))
+    _outcomes.update(list(zip(map(_key, libraries), outcomes, strict=False))[0 if describe else 1 :])
 
 
 def _record(facts: Facts, library: str, outcome: dict[str, Any]) -> Facts:

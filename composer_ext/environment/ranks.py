@@ -31,18 +31,12 @@ def report(examine: Callable[[], Verdict]) -> Report:
     """This rank's verdict. It never raises, since the other ranks are about to wait for it."""
     try:
         verdict = examine()
+        return Report(verdict.findings, verdict.job.backend, _traits(verdict))
     except ComposerExtError as error:
         return Report([from_error("check-failed", error)])
     except Exception as error:
         message = f"The environment check raised {type(error).__name__}: {excerpt(str(error))}"
         return Report([Finding("check-failed", "error", message, "Run `composer-ext check` on that node.")])
-    facts = verdict.facts
-    device = facts.devices[torch.cuda.current_device() if len(facts.devices) > 1 else 0] if facts.devices else None
-    traits = {name: str(facts.version(name)) for name in sorted({"mosaicml", *used(facts, verdict.job)})}
-    traits["compute capability"] = ".".join(map(str, device.capability)) if device else "none"
-    if device:
-        traits |= {"GPU": device.name, "driver": str(facts.driver), "CUDA": str(facts.torch.cuda)}
-    return Report(verdict.findings, verdict.job.backend, traits)
 
 
 def gather(own: Report) -> list[Report]:
@@ -61,6 +55,17 @@ def merged(reports: Sequence[Report], waive: Collection[str]) -> list[Finding]:
         for finding, ranks in found.items()
     ]
     return presented([*_disagreements(reports), *findings], waive)
+
+
+def _traits(verdict: Verdict) -> dict[str, str]:
+    """What must be the same on every rank. A package that the run does not use may differ."""
+    facts = verdict.facts
+    device = facts.devices[torch.cuda.current_device() if len(facts.devices) > 1 else 0] if facts.devices else None
+    traits = {name: str(facts.version(name)) for name in sorted({"mosaicml", *used(facts, verdict.job)})}
+    traits["compute capability"] = ".".join(map(str, device.capability)) if device else "none"
+    if device:
+        traits |= {"GPU": device.name, "driver": str(facts.driver), "CUDA": str(facts.torch.cuda)}
+    return traits
 
 
 def _disagreements(reports: Sequence[Report]) -> Iterator[Finding]:

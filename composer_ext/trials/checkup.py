@@ -11,7 +11,7 @@ from composer_ext.environment.collect import collect
 from composer_ext.environment.facts import TE, Facts
 from composer_ext.environment.findings import Finding, errors, from_error, known_ids, presented, with_yaml
 from composer_ext.environment.from_config import examine_config
-from composer_ext.environment.gate import waivers
+from composer_ext.environment.gate import waivers, yaml_waivers
 from composer_ext.environment.gpus import find_gpu
 from composer_ext.environment.job import FP8_KEY, Job
 from composer_ext.environment.rules import judge_backend
@@ -51,7 +51,7 @@ def check_up(request: Request) -> tuple[Facts | None, list[Finding]]:
             verdict = examine(facts, Job(options, flash=True), waive | waivers(options), also=[TE])
             return verdict.facts, verdict.findings
         config = load_config(request.arguments[0], request.arguments[1:])
-        waive |= waivers(config.fp8_ckpt)
+        waive |= yaml_waivers(config)
         verdict = examine_config(config, facts, waive)
         if not request.world_size and facts.world_size == 1 and (count := len(verdict.facts.devices or ())) > 1:
             # Composer's launcher starts a rank for each GPU.

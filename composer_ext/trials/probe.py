@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from composer_ext.config.run import RunConfig
 from composer_ext.environment.child import loaded_libraries
@@ -24,7 +24,7 @@ from composer_ext.transform import transform
 from composer_ext.trials.isolated import failure
 from composer_ext.trials.miniature import FEW_BLOCKS, Sizes, names_a_block
 
-_STEPS = 3
+_STEPS, _MICROBATCHES = 2, 2
 _VOCABULARY = 256
 # Relative errors. Rounding both operands to e4m3 costs a layer's output about 4%, and bf16 about 0.3%. An e5m2
 # gradient costs the weight's gradient about 6%. Through softmax, these grow to about 20% in the whole gradient.
@@ -65,7 +65,7 @@ def probe(config: RunConfig, options: Options) -> list[Finding]:
     sizes = Sizes(config.model)
     settings = sizes.resized(depth=FEW_BLOCKS, vocabulary=_VOCABULARY)
     model = build_model(type(config.model).model_validate(settings), meta=False, eos_token_id=0).to(device)
-    shape = (_STEPS, 2, min(config.max_seq_len, 512 if device.type == "cuda" else 32))
+    shape = (_STEPS, _MICROBATCHES, 1, min(config.max_seq_len, 1024 if device.type == "cuda" else 64))
     tokens = torch.randint(_VOCABULARY, shape, generator=torch.Generator().manual_seed(0)).to(device)
 
     def steps(fp8: Mapping[str, Any] | None = None, **changes: Any) -> Steps:
@@ -126,16 +126,21 @@ def _train(model: Any, options: Options, precision_config: dict[str, Any] | None
             layer.register_forward_pre_hook(count)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     for step, batch in enumerate(tokens):
-        if step == len(tokens) - 1 and options.checkpoint.targets == "none":
-            for layer in applied.layers.values():
-                layer.register_forward_hook(partial(_compare_with_plain_matmul, result))
         torch.manual_seed(step)
         optimizer.zero_grad()
-        with applied.microbatch():
-            model({"input_ids": batch, "labels": batch})["loss"].backward()
+        # Two microbatches, so that weights cached in the first are used in the second.
+        for index, microbatch in enumerate(batch):
+            if (step, index) == (_STEPS - 1, _MICROBATCHES - 1) and options.checkpoint.targets == "none":
+                for layer in applied.layers.values():
+                    layer.register_forward_hook(partial(_compare_with_plain_matmul, result))
+            applied.forward_backward(partial(_loss, model, microbatch), new_step=index == 0)
         optimizer.step()
     result.gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
     return result
+
+
+def _loss(model: nn.Module, tokens: Tensor) -> Tensor:
+    return model({"input_ids": tokens, "labels": tokens})["loss"]
 
 
 def _compare_with_plain_matmul(result: Steps, layer: Any, inputs: tuple[Tensor], output: Tensor) -> None:
@@ -144,7 +149,7 @@ def _compare_with_plain_matmul(result: Steps, layer: Any, inputs: tuple[Tensor],
         bias = layer.bias if layer.bias is not None and layer.bias.numel() else 0
         result.output_errors.append(_error(output.flatten(0, -2).float() - bias, x @ layer.weight.T))
     output.register_hook(lambda gradient: incoming.append(gradient.flatten(0, -2)))
-    layer.weight.register_hook(lambda own: result.weight_errors.append(_error(own, incoming[0].T.float() @ x.float())))
+    layer.weight.register_hook(lambda own: result.weight_errors.append(_error(own, incoming[-1].T.float() @ x.float())))
 
 
 def _fp8_findings(options: Options, plain: Steps, exact: Steps, precision: str) -> Iterator[Finding]:

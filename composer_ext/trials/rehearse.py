@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from composer_ext.config.data import LoaderConfig
 from composer_ext.config.load import parse_config
 from composer_ext.config.run import RunConfig
 from composer_ext.environment.findings import Finding
-from composer_ext.errors import ComposerExtError
+from composer_ext.errors import ComposerExtError, ComposerExtWarning
 from composer_ext.options import Options, alignment
 from composer_ext.train.build import build_trainer
 from composer_ext.trials.isolated import failure
@@ -43,7 +44,8 @@ class _StopAt(Callback):
 def rehearse(config: RunConfig, options: Options) -> list[Finding]:
     """`options` are fp8_ckpt's, on a backend that runs here."""
     changes: list[str] = []
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always", ComposerExtWarning)
         scratch, stage = Path(folder), "set up"
         try:
             small = parse_config(_miniature(config, options, scratch, changes))
@@ -59,15 +61,13 @@ def rehearse(config: RunConfig, options: Options) -> list[Finding]:
             outcome = _outcome([*first.losses, *second.losses], saved, bool(small.eval_loaders))
         except Exception as error:
             outcome = failure("rehearsal", f"The rehearsal failed to {stage}.", error)
-    outcome = replace(outcome, message=outcome.message.replace(str(scratch / "data"), ""))
-    return [
-        outcome,
-        *(
-            [Finding("rehearsal-changes", "info", f"What the rehearsal changed: {'; '.join(changes)}.")]
-            if changes
-            else []
-        ),
-    ]
+    findings = [outcome]
+    if changes:
+        findings.append(Finding("rehearsal-changes", "info", f"What the rehearsal changed: {'; '.join(changes)}."))
+    notes = dict.fromkeys(str(warning.message) for warning in warned if warning.category is ComposerExtWarning)
+    findings += [Finding("rehearsal-note", "info", f"The miniature warned: {note}") for note in notes]
+    # Without the mirror's prefix, a path is the user's own.
+    return [replace(found, message=found.message.replace(str(scratch / "data"), "")) for found in findings]
 
 
 def _fit(trainer: Trainer) -> dict[str, torch.Tensor]:
@@ -146,7 +146,7 @@ def _miniature(config: RunConfig, options: Options, scratch: Path, changes: list
         "autoresume": True,
         **dict.fromkeys(("save_filename", "save_latest_filename")),  # Either could be an absolute path.
         **dict.fromkeys(("save_weights_only", "load_weights_only", "only_composer_checkpoint"), False),
-        **dict.fromkeys(("progress_bar", "log_to_console"), False),
+        "log_to_console": True,
     }
 
 

@@ -33,8 +33,8 @@ def _unused(facts: Facts) -> Iterator[Finding]:
         yield Finding(
             "te-import",
             "warning",
-            f"Transformer Engine can't be imported: {failure}. This run does not need it, and `composer-ext train` "
-            "hides it. Elsewhere, as in the `composer` launcher, it can break `import composer`.",
+            f"Transformer Engine can't be imported: {failure}. This run does not need it, so `composer-ext train` "
+            "and scripts/train.py hide it. It can still break the `composer` launcher: use python or torchrun.",
             fixes.uninstall_te(facts),
         )
 
