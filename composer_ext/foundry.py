@@ -73,6 +73,12 @@ def _with_fp8_ckpt(config: dict[str, Any]) -> dict[str, Any]:
 
     # Inherited now, because on one device the script drops `fsdp_config` before the algorithm could read it.
     options = inherit(validate(Options, config["algorithms"]["fp8_ckpt"], "algorithms.fp8_ckpt"), config)
+    if config.get("tp_config") and options.fp8.backend != "none":
+        raise ComposerExtError(
+            "fp8_ckpt's FP8 does not run under `tp_config`.",
+            "Its layers take whole weights, and tensor parallelism would hand them parts.",
+            "Remove `tp_config`, or set `fp8.backend: none` to checkpoint without FP8.",
+        )
     adapted = {key: value for key, value in config.items() if key not in ("compile_config", "precision_config")}
     adapted["algorithms"] = config["algorithms"] | {"fp8_ckpt": options.given()}
     if not torch.cuda.is_available():

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
@@ -113,14 +112,15 @@ class AdamMini(Optimizer):
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def _partition(self) -> dict[Tensor, Placed]:
-        if any(isinstance(module, FullyShardedDataParallel) for module in self._model.modules()):
+        # FSDP1's own mark. Its wrapper may be outside the model, where no public test could see it.
+        if any(getattr(parameter, "_fsdp_flattened", False) for parameter in self._model.parameters()):
             raise fsdp1_error()
         return partition_model(self._model, self._options.partition, self._options.whole_v)
 
     def _follow_parameters(self) -> None:
         """Work out the blocks anew whenever the parameters have been replaced, moved, frozen or thawed."""
         # The ids are safe from reuse: `_placed` keeps the parameters alive.
-        current = [(id(p), p.requires_grad, p.device) for p in self._parameters()]
+        current = [(id(p), p.requires_grad, p.device, p.shape) for p in self._parameters()]
         if current == self._followed:
             return
         self._placed = self._partition()

@@ -113,8 +113,8 @@ def _place_projection(name: str, parent: nn.Module, shape: tuple[int, ...], axis
     if kind == "output" or (kind is None and not is_attention(parent)):
         return Blocks("linear: by row", (Run(rows, 1),), axis)
     if kind and (runs := head_runs(parent, name, rows, columns, value_size)):
-        layout = "interleaved" if len(runs) > 2 else "fused"
-        return Blocks(f"{layout}: QK by head, V {value_split}" if kind == "fused" else f"{kind}: by head", runs, axis)
+        role = f"QK by head, V {value_split}" if kind == "fused" else f"{kind}: by head"
+        return Blocks(role + ", interleaved" * (len(runs) > 2), runs, axis)
     return Blocks(UNPLACED, axis=axis)
 
 

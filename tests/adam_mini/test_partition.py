@@ -132,4 +132,4 @@ def test_verbose_prints_the_partition_once(capsys):
     train(model, AdamMini(model, verbose=True), range(2))
     (line,) = [line for line in capsys.readouterr().err.splitlines() if "Wqkv" in line]
     cells = [cell.strip() for cell in line.split("│")[1:-1]]
-    assert cells == ["blocks.*.attn.Wqkv.weight", "2", "20 × 12", "fused: QK by head, V by row", "8", "yes"]
+    assert cells == ["blocks.*.attn.Wqkv.weight", "2", "20 × 12", "QK by head, V by row", "8", "yes"]

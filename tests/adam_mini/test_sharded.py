@@ -80,7 +80,7 @@ def on_rank(folder, saved):
             results[name, form] = train_sharded(model, optimizer, range(5, 10))[0]
 
     results["aligned"] = collectives_in_a_step(*sharded(lambda: Attention(6, 6, 2, fused=False), {}, mesh))
-    results["refusals"] = [refusal(under_fsdp1), refusal(sharded_twice)]
+    results["refusals"] = [refusal(under_fsdp1, True), refusal(under_fsdp1, False), refusal(sharded_twice)]
     return results
 
 
@@ -94,10 +94,10 @@ def load(model, optimizer, path):
     return both.values()
 
 
-def under_fsdp1():
+def under_fsdp1(use_orig_params):
     model = Decoder()
     optimizer = AdamMini(model)
-    model.blocks = FullyShardedDataParallel(model.blocks, device_id=torch.device("cpu"), use_orig_params=True)
+    FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=use_orig_params)
     optimizer.step()
 
 
@@ -107,9 +107,9 @@ def sharded_twice():
     AdamMini(layer).step()
 
 
-def refusal(function):
+def refusal(function, *args):
     with pytest.raises(ComposerExtError) as caught:
-        function()
+        function(*args)
     return str(caught.value)
 
 
@@ -164,8 +164,8 @@ def test_footprint_is_the_fullest_ranks_state(worlds, name):
 
 
 def test_sharding_that_it_cannot_follow_is_refused(worlds):
-    fsdp1, twice = worlds[2][0]["refusals"]
-    assert "does not run under FSDP1" in fsdp1 and "FSDP_VERSION=2" in fsdp1
+    *fsdp1, twice = worlds[2][0]["refusals"]
+    assert all("does not run under FSDP1" in message and "FSDP_VERSION=2" in message for message in fsdp1)
     assert "one dimension of the mesh" in twice
 
 

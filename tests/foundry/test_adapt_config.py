@@ -68,6 +68,11 @@ def test_what_cannot_be_honoured_is_refused(options, model, message):
         adapt_config({"algorithms": {"fp8_ckpt": options}, "model": model})
 
 
+def test_tensor_parallelism_is_refused():
+    with pytest.raises(ComposerExtError, match="tp_config"):
+        adapt_config({"algorithms": ["fp8_ckpt"], "tp_config": {"strategy": "ffn", "tensor_parallel_degree": 2}})
+
+
 def test_adam_mini_from_bare_parameters():
     layer = torch.nn.Linear(2, 2)
     with pytest.raises(ComposerExtError, match="has not been given the model"):
