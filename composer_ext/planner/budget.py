@@ -52,7 +52,7 @@ class Budget:
         own = machine.available_memory(self._cuda, ranks_per_node) if auto else parse_size(options.budget)
         self.bytes: int = min(dist.all_gather_object(own))
         self._hardware = machine.hardware_here(self._cuda, dist.get_world_size())
-        self._model, self._optimizers = hollow_copy(state.model, state.optimizers, "meta")
+        self._model, self._optimizers = hollow_copy(state.model, state.optimizers, torch.device("meta"))
         self._plan: dict[str, Any] | None = None
         self._stored: dict[str, Any] | None = None
         self._steps, self._elements = 0, math.inf

@@ -18,32 +18,37 @@ _CONSUMERS = (aten.sum, aten.mean, aten.var_mean, aten.amax, aten.max, aten.cat)
 def tracing_backend(name: Any, recorder: Recorder) -> Callable[[GraphModule, Sequence[Any]], Any]:
     """Stands in for the backend `name`, in a model whose tensors are already fake."""
 
-    def run_fused(graph: GraphModule, _: Any) -> Any:
-        def run(arguments: list[Any]) -> Any:
-            return _Fusing(graph, recorder).boxed_run(arguments)
-
-        return internals.boxed(run)
+    def compiler(graph: GraphModule, _: Any) -> Any:
+        return internals.boxed(lambda arguments: _Runner(graph, recorder, name == "inductor").boxed_run(arguments))
 
     def backend(graph: GraphModule, inputs: Sequence[Any]) -> Any:
-        compiler = internals.partition_as_inductor(run_fused) if name == "inductor" else internals.find_backend(name)
-        return compiler(graph, internals.for_compiler(inputs))
+        partitioned = internals.partitioning(compiler, decompose=name in ("inductor", "aot_eager_decomp_partition"))
+        return partitioned(graph, internals.for_compiler(inputs))
 
     return backend
 
 
-class _Fusing(Interpreter):
-    """Inductor writes an elementwise result to memory only if something that it can't fuse reads it."""
-
-    def __init__(self, graph: GraphModule, recorder: Recorder) -> None:
+class _Runner(Interpreter):
+    def __init__(self, graph: GraphModule, recorder: Recorder, fuses: bool) -> None:
         super().__init__(graph)
-        self.recorder = recorder
+        self.recorder, self.fuses = recorder, fuses
 
     def run_node(self, node: Node) -> Any:
-        self.recorder.fused = _elementwise(node) and _read_only_by_fusable(node)
+        # Inductor writes an elementwise result to memory only if something that it can't fuse reads it.
+        self.recorder.fused = self.fuses and _elementwise(node) and _read_only_by_fusable(node)
         try:
             return super().run_node(node)
         finally:
             self.recorder.fused = False
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """The wrappers that replay a random operation can't run under a dispatch mode, and fake tensors need none."""
+        match getattr(target, "__name__", ""):
+            case "run_and_save_rng_state":
+                return torch.empty(0), args[0](*args[1:], **kwargs)
+            case "run_with_rng_state":
+                return args[1](*args[2:], **kwargs)
+        return target(*args, **kwargs)
 
 
 def _elementwise(node: Node) -> bool:

@@ -1,7 +1,9 @@
 """A model without its memory. Fake tensors are always on the CPU: fake CUDA ones abort autograd where no GPU is."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any
 
@@ -17,20 +19,19 @@ _FP32_UNDER_CUDA_AUTOCAST = (functional.layer_norm, functional.softmax, function
 
 
 def hollow_copy(
-    model: nn.Module, optimizers: Sequence[Optimizer], device: str, dtype: torch.dtype | None = None
+    model: nn.Module, optimizers: Sequence[Optimizer], place: AbstractContextManager[Any], dtype: torch.dtype | None = None
 ) -> tuple[nn.Module, list[Optimizer]]:
-    """Copies whose tensors are empty ones on `device`, with floating-point parameters in `dtype`. Ties are kept."""
+    """Copies whose tensors are made in `place`, the meta device or a fake mode, with weights in `dtype`. Ties hold."""
     # The Trainer gives the model its logger, which leads to everything else.
     stand_ins: dict[int, Any] = {id(getattr(model, "logger", None)): None}
-    for tensor in chain(model.parameters(), model.buffers()):
-        if isinstance(tensor, nn.Parameter):
-            empty = torch.empty(
-                tensor.shape, dtype=(tensor.is_floating_point() and dtype) or tensor.dtype, device=device
-            )
-            stand_ins[id(tensor)] = nn.Parameter(empty, tensor.requires_grad)
-        else:
-            stand_ins[id(tensor)] = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-    stand_ins |= {id(optimizer.state): type(optimizer.state)(dict) for optimizer in optimizers}  # type: ignore[call-arg]
+    attributes = (value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor))
+    with place:
+        for tensor in chain(model.buffers(), attributes):
+            stand_ins[id(tensor)] = torch.empty(tensor.shape, dtype=tensor.dtype)
+        for weight in model.parameters():
+            empty = torch.empty(weight.shape, dtype=(weight.is_floating_point() and dtype) or weight.dtype)
+            stand_ins[id(weight)] = nn.Parameter(empty, weight.requires_grad)
+    stand_ins |= {id(optimizer.state): defaultdict(dict) for optimizer in optimizers}
     try:
         return copy.deepcopy((model, list(optimizers)), stand_ins)
     except (TypeError, RuntimeError) as error:
@@ -39,7 +40,7 @@ def hollow_copy(
 
 def untraceable(cause: str) -> ComposerExtError:
     return ComposerExtError(
-        "The planner can't trace this model.", cause, "Remove `budget`, and set `checkpoint.targets` yourself."
+        "The planner can't trace this model.", cause, "Remove `budget` and set `checkpoint.targets` yourself. For llm-foundry's YAML, `composer-ext plan` gives one."
     )
 
 

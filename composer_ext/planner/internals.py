@@ -5,11 +5,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._dynamo import lookup_backend as find_backend
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
-    DynamicOutputShapeException,
     FakeTensor,
     FakeTensorMode,
 )
@@ -18,11 +16,9 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 __all__ = [
     "DataDependentOutputException",
-    "DynamicOutputShapeException",
     "FakeTensor",
     "FakeTensorMode",
     "TorchDispatchMode",
-    "find_backend",
     "tree_flatten",
     "tree_map_only",
     "tree_unflatten",
@@ -60,11 +56,12 @@ def boxed(function: Any) -> Any:
     return function
 
 
-def partition_as_inductor(compiler: Callable[..., Any]) -> Callable[..., Any]:
+def partitioning(compiler: Callable[..., Any], decompose: bool) -> Callable[..., Any]:
     """A backend that hands `compiler` the forward and backward graphs that inductor would get."""
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.partitioners import min_cut_rematerialization_partition
     from torch._inductor.decomposition import select_decomp_table
 
     partition = partial(min_cut_rematerialization_partition, compiler="inductor")
-    return aot_autograd(fw_compiler=compiler, decompositions=select_decomp_table(), partition_fn=partition)
+    decompositions = select_decomp_table() if decompose else None
+    return aot_autograd(fw_compiler=compiler, decompositions=decompositions, partition_fn=partition)

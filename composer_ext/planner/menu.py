@@ -72,8 +72,7 @@ class Menu:
         if "activation_memory_budget" in self._given:
             return [self._options.checkpoint.activation_memory_budget]
         keywords = self._options.compile_keywords
-        # The other backends have no partitioner to obey it.
-        partitions = keywords is not None and keywords.get("backend") not in ("eager", "aot_eager")
+        partitions = keywords is not None and keywords.get("backend") != "eager"
         return [None, *(_SHARES if partitions and self._options.fp8.backend != "te" else ())]
 
     def layouts(self, index: int) -> list[Layout]:
@@ -118,6 +117,8 @@ class Menu:
         options, block = self._options, self._blocks[self._names[index]]
         large = tuple(_large_children(block).values())
         regions: list[tuple[str, ...]] = [(), *((part,) for part in large), large, ("block",)]
+        if len(self.shares()) > 1:  # The compiler's own partial recompute is finer, and each trace must compile.
+            regions = [(), ("block",)]
         if "targets" in self._given:
             regions = [tuple(region.part for region in self._regions if region.block_index == index)]
         elif index in self._needed_by_given_settings():

@@ -45,17 +45,13 @@ class Planner:
         self._menu = menu = Menu(tracer.model, tracer.blocks, options, job.sharding)
         self._choices = [menu.choices(index) for index in range(len(names))]
         self._layouts = [menu.layouts(index) for index in range(len(names))]
-        outside = menu.units(options) if options.fsdp_units else {}
-        self._outside = {
-            unit: reshards for unit, reshards in outside.items() if not any(inside(unit, n) for n in names)
-        }
         marked = (
             name + unit
             for name, layouts in zip(names, self._layouts, strict=True)
             for layout in layouts
             for unit in layout.units
         )
-        self._marked = [*dict.fromkeys(marked), *self._outside]
+        self._marked = [*dict.fromkeys(marked)]
         self._timelines: dict[Hashable, Any] = {}
         self._eager = self._with({"targets": "none"}).updated(
             {"compile": False} if options.compile_keywords is not None else {}
@@ -114,7 +110,7 @@ class Planner:
     @cached_property
     def chains(self) -> dict[float | None, Chain]:
         """The solver's problem for each value of activation_memory_budget, which all blocks share."""
-        reshards = self._outside | {
+        reshards = {
             name + unit: layouts[0].reshards
             for name, layouts in zip(self._names, self._layouts, strict=True)
             for unit in layouts[0].units

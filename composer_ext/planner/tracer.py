@@ -47,8 +47,8 @@ class Tracer:
         fsdp2 = job.sharding is not None and job.sharding.fsdp2
         backend = ModelledTE(options.fp8, fsdp2) if options.fp8.backend == "te" else load_backend(options)
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self.model, _ = hollow_copy(job.model, (), self._mode, job.sharding.gather_dtype if job.sharding else None)
         with self._faked():
-            self.model, _ = hollow_copy(job.model, (), "cpu", job.sharding.gather_dtype if job.sharding else None)
             self._applied = transform(self.model.train(), options, backend=backend)
             self._batch = tree_map_only(Tensor, lambda tensor: _Layout.of(tensor).make(), job.batch)
         self.blocks, self.layers = self._applied.blocks, self._applied.layers
@@ -104,8 +104,8 @@ class Tracer:
 
     def optimizer_step(self) -> tuple[int, int, float]:
         """Before sharding: the bytes of the optimizers' state, the most that a step adds, and its seconds."""
+        model, optimizers = hollow_copy(self._job.model, self._job.optimizers, self._mode)
         with self._faked():
-            model, optimizers = hollow_copy(self._job.model, self._job.optimizers, "cpu")
             for parameter in model.parameters():
                 parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
             with Recorder(self._job.hardware) as recorder:
@@ -136,8 +136,9 @@ class Tracer:
         recorder = Recorder(self._job.hardware, parameters.values(), [*self.blocks][-1])
         with ExitStack() as stack:
             if (keywords := options.compile_keywords) is not None:
-                backend = tracing_backend(keywords.get("backend", "inductor"), recorder)
-                options = options.updated({"compile": {"backend": backend, "dynamic": False}})
+                name = keywords.get("backend", "inductor")
+                stand_in = {"backend": tracing_backend(name, recorder), "dynamic": False}
+                options = options.updated({"compile": False if name == "eager" else stand_in})
                 stack.callback(torch.compiler.reset)  # Graphs for fake tensors would use up the run's allowance.
             self._applied.reroute(options)
             for name in dict.fromkeys(modules):

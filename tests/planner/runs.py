@@ -1,0 +1,101 @@
+"""Small YAMLs, and real runs of them under a budget, measured from the allocator's own events."""
+
+import contextlib
+import io
+import json
+import tempfile
+import warnings
+from typing import NamedTuple
+
+import torch
+import torch.distributed
+from torch.distributed.tensor import DTensor
+
+from composer_ext.config.load import load_config
+from composer_ext.planner.request import Request, prepare
+from composer_ext.train.build import build_trainer
+from tests.memory import peak_bytes
+
+SMALL = [
+    "model.d_model=64",
+    "model.n_layers=4",
+    "model.n_heads=2",
+    "max_seq_len=64",
+    "global_train_batch_size=8",
+    "device_train_microbatch_size=4",
+    "eval_loader=null",
+    "progress_bar=false",
+    "log_to_console=false",
+    "max_duration=3ba",
+    "algorithms.fp8_ckpt=null",
+    "algorithms.fp8_ckpt={fp8: {backend: none}, check: false}",
+]
+FSDP = "fsdp_config.sharding_strategy=FULL_SHARD"
+EVERY_MICROBATCH = "fsdp_config.reduce_every_microbatch=true"
+EMULATED = "algorithms.fp8_ckpt.fp8.backend=emulated"
+COMPILED = "algorithms.fp8_ckpt.compile={backend: aot_eager_decomp_partition}"
+
+
+def small(*overrides):
+    return load_config("quickstart", [*SMALL, *overrides])
+
+
+def planner_for(*overrides, **request):
+    return prepare(small(*overrides), Request(**{"gpu": "cpu", "budget": "1GiB", **request}))[0]
+
+
+def budget_at(planner, position):
+    """From 0, the least that fits, to 1, what no checkpointing needs."""
+    least, most = 1.002 * planner.least(), planner.without_a_plan("none").peak
+    return planner.job.hardware.with_reserve(int(least + position * max(most - least, 0)))
+
+
+def llama(folder):
+    """Overrides for a small Llama with an untied head and shared keys and values."""
+    from transformers import LlamaConfig
+
+    sizes = {"num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
+    LlamaConfig(vocab_size=512, hidden_size=64, intermediate_size=176, **sizes).save_pretrained(folder)
+    return ["model=null", f"model={{name: hf_causal_lm, pretrained: false, pretrained_model_name_or_path: {folder}}}"]
+
+
+class Measured(NamedTuple):
+    budget: int
+    predicted: int
+    peak: int
+    settings: dict
+
+    @property
+    def error(self):
+        return self.predicted / self.peak - 1
+
+
+def measure(position, overrides):
+    """Train with `budget` at that position, on the ranks that there are. LLAMA among the overrides picks that model."""
+    world_size = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+    quiet = contextlib.redirect_stderr(io.StringIO())
+    with quiet, warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as folder:
+        overrides = [item for given in overrides for item in (llama(folder) if given == "LLAMA" else [given])]
+        budget = budget_at(planner_for(*overrides, world_size=world_size), position)
+        trainer = build_trainer(small(*overrides, f"algorithms.fp8_ckpt.budget={budget}B"))
+        peak = measure_trainer(trainer)
+        plan = json.loads(trainer.state.algorithms[-1].budget.stored_plan())
+        trainer.close()
+    return Measured(budget, plan["peak_bytes"], peak, plan["settings"])
+
+
+def measure_trainer(trainer):
+    """The most that tensors take in the second and third steps. The first may compile."""
+    state = trainer.state
+    trainer.fit(duration="1ba")
+    state.model.zero_grad()
+    state.outputs = None
+    moments = [value for entry in state.optimizers[0].state.values() for value in entry.values()]
+    tensors = [item for item in (*state.model.parameters(), *state.model.buffers(), *moments) if torch.is_tensor(item)]
+    resident = sum(_local_bytes(tensor) for tensor in tensors)
+    return resident + peak_bytes(lambda: trainer.fit(duration="2ba"))
+
+
+def _local_bytes(tensor):
+    local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return local.untyped_storage().nbytes() if type(local) in (torch.Tensor, torch.nn.Parameter) else local.nbytes
