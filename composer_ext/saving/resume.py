@@ -1,32 +1,43 @@
 """What Composer's loading lacks for a resumed run to be the unbroken run."""
 
-from contextlib import ExitStack
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 from composer import Callback, Logger, State, Trainer
 from composer.utils import parse_uri, partial_format, reproducibility
 from torch import nn
+from torch.distributed.checkpoint import CheckpointException, FileSystemReader
 
 from composer_ext.errors import ComposerExtError
 from composer_ext.saving.saver import CheckpointSaver
 
 _DEVICE_HINT = "device_hint"
+_MODEL = "state.model."
 
 
 class Loading(Callback):
     """Loads a local checkpoint as what it is, full or sharded, whichever kind the run saves.
 
-    It comes after the callbacks that shard the model and that finish an interrupted save.
+    It comes after the callbacks that shard the model and that finish an interrupted save. With `strict`, the checkpoint
+    must have just the model's weights: Composer checks that only for some kinds of load.
     """
 
-    def __init__(self, load_path: str | None, saver: CheckpointSaver | None) -> None:
-        self._load_path, self._saver = load_path, saver
+    def __init__(self, load_path: str | None, saver: CheckpointSaver | None, strict: bool) -> None:
+        self._load_path, self._saver, self._strict = load_path, saver, strict
         self._until_loaded = ExitStack()
 
     def before_load(self, state: State, logger: Logger) -> None:
         source, config = self._local_source(state), state.fsdp_config
+        if self._strict and source and source.is_dir():
+            keys = FileSystemReader(source).read_metadata().state_dict_metadata
+            _require_weights(state.model, (key.removeprefix(_MODEL) for key in keys if key.startswith(_MODEL)))
+        elif self._strict:
+            self._until_loaded.callback(state.model.register_load_state_dict_pre_hook(_check_loaded).remove)
         if config is None:
             if source and source.is_dir():
                 raise ComposerExtError(
@@ -39,8 +50,6 @@ class Loading(Callback):
             self._until_loaded.callback(setattr, config, "state_dict_type", config.state_dict_type)
             config.state_dict_type = "sharded" if source.is_dir() else "full"
         if config.state_dict_type == "full":
-            hook = state.model.register_load_state_dict_pre_hook(_leave_missing_keys_missing)
-            self._until_loaded.callback(hook.remove)
             # torch looks for its device among the optimizer's tensors, and SGD without momentum has none.
             optimizer = state.optimizers[0]
             optimizer.param_groups[0][_DEVICE_HINT] = state.device.tensor_to_device(torch.zeros(1))
@@ -57,11 +66,43 @@ class Loading(Callback):
         return Path(partial_format(self._load_path, run_name=state.run_name, rank=0))
 
 
-def _leave_missing_keys_missing(model: nn.Module, loaded: dict[str, Any], *_: Any) -> None:
-    """Under FSDP2, torch fills the gaps in a full checkpoint with the model's own weights, so a strict load passes."""
-    for name, parameter in model.named_parameters():
-        if loaded.get(name) is parameter:
-            del loaded[name]
+def _check_loaded(model: nn.Module, loaded: dict[str, Any], *_: Any) -> None:
+    # Under FSDP2, torch has filled the gaps in a full checkpoint with the model's own weights.
+    own = dict(model.named_parameters(remove_duplicate=False))
+    _require_weights(model, (name for name, value in loaded.items() if value is not own.get(name)))
+
+
+def _require_weights(model: nn.Module, saved: Iterable[str]) -> None:
+    theirs, ours = (
+        {name for name in names if not name.endswith("_extra_state")} for names in (saved, model.state_dict())
+    )
+    sides = {"model": sorted(ours - theirs), "checkpoint": sorted(theirs - ours)}
+    if differences := [
+        f"Only the {side} has {names[0]} ({len(names)} in all)." for side, names in sides.items() if names
+    ]:
+        raise ComposerExtError(
+            "The checkpoint is not of this model.",
+            " ".join(differences),
+            "Use the `model` settings that it was saved with. To take only the weights that match, "
+            "set `load_weights_only: true` and `load_strict_model_weights: false`.",
+        )
+
+
+@contextmanager
+def explaining_load_errors() -> Iterator[None]:
+    """torch reports a damaged or unfit checkpoint with a traceback from every rank."""
+    try:
+        yield
+    except (CheckpointException, UnpicklingError, EOFError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("loading state_dict|PytorchStreamReader", str(error)):
+            raise
+        cause = min(error.failures.items())[1][0] if isinstance(error, CheckpointException) else error
+        raise ComposerExtError(
+            "The checkpoint can't be loaded.",
+            str(cause) or "The file is empty.",
+            "Check that it is a whole Composer checkpoint, saved with the same model, optimizer and callbacks. "
+            "`load_weights_only: true` needs only the model to be the same.",
+        ) from error
 
 
 class RandomState(Callback):

@@ -1,15 +1,14 @@
 """Composer's checkpoint saver for a local folder, with a save that either happens whole or does not happen."""
 
-import math
 import shutil
 from pathlib import Path
 from typing import Any
 
 from composer import Logger, State, callbacks
-from composer.core import Precision
 from composer.utils import create_symlink_file, dist, ensure_folder_has_no_conflicting_files, format_name_with_dist
 from composer.utils.checkpoint import get_save_filename, save_checkpoint
 from torch.distributed.checkpoint import CheckpointException
+from torch.distributed.tensor import DTensor
 
 from composer_ext.config.fsdp import FSDPSettings
 from composer_ext.errors import ComposerExtError
@@ -126,11 +125,10 @@ def _checkpoint_of(file: str) -> Path:
 
 
 def _refuse_diverged(state: State) -> None:
-    loss = state.total_loss_dict.get("loss/train/total", 0.0)
-    # In fp16 a step may overflow, and the gradient scaler then skips it.
-    if not math.isfinite(loss) and state.precision != Precision.AMP_FP16:
+    shards = (weight.to_local() if isinstance(weight, DTensor) else weight for weight in state.model.parameters())
+    if not all(dist.all_gather_object(all(shard.isfinite().all() for shard in shards))):
         raise ComposerExtError(
-            f"The loss is {loss} at batch {int(state.timestamp.batch)}, so no checkpoint was saved.",
+            f"A weight is not finite after batch {int(state.timestamp.batch)}, so no checkpoint was saved.",
             "The run has diverged, and its weights would have taken the place of the last good ones.",
             "Resume from an earlier checkpoint, with a lower learning rate or with gradient clipping.",
         )

@@ -18,7 +18,7 @@ from composer_ext.data.tokenizer import build_tokenizer
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.models.build import build_model
 from composer_ext.optim.build import build_optimizer
-from composer_ext.saving.resume import restore_random_state
+from composer_ext.saving.resume import explaining_load_errors, restore_random_state
 from composer_ext.train.components import build_algorithms, build_named, build_profiler, build_scheduler
 from composer_ext.train.progress import Progress
 from composer_ext.train.scale_out import (
@@ -65,7 +65,10 @@ def build_trainer(config: RunConfig, *, callbacks: Sequence[Callback] = ()) -> T
     # An empty one keeps the Trainer from moving the whole model to the device.
     settings["parallelism_config"] = ParallelismConfig() if sharding else None
     try:
-        trainer = Trainer(model=model, optimizers=build_optimizer(config.optimizer, model), device=device, **settings)
+        with explaining_load_errors():
+            trainer = Trainer(
+                model=model, optimizers=build_optimizer(config.optimizer, model), device=device, **settings
+            )
     except (ValueError, FileNotFoundError) as error:
         if config.python_log_level == "debug":
             raise

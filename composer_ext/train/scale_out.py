@@ -58,8 +58,9 @@ def saving_callbacks(config: RunConfig) -> list[Callback]:
 
     Given no saver, the Trainer makes Composer's: for an object store, and for checkpoints that only loggers keep.
     """
+    strict = config.load_strict_model_weights and not config.load_ignore_keys
     if config.save_folder is None or parse_uri(config.save_folder)[0] or config.save_num_checkpoints_to_keep == 0:
-        return [Loading(config.load_path, None)]
+        return [Loading(config.load_path, None, strict)]
     saver = CheckpointSaver(
         config.save_folder,
         config.save_filename or "ep{epoch}-ba{batch}-rank{rank}.pt",
@@ -71,7 +72,7 @@ def saving_callbacks(config: RunConfig) -> list[Callback]:
         weights_only=config.save_weights_only,
         ignore_keys=config.save_ignore_keys,
     )
-    return [saver, Loading(config.load_path, saver)]
+    return [saver, Loading(config.load_path, saver, strict)]
 
 
 def latest_filename(config: RunConfig) -> str:

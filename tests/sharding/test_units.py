@@ -31,16 +31,16 @@ def test_one_unit_a_block_by_default():
 
 
 def test_fsdp_reshard_covers_the_units_inside_a_block_and_overrides_the_strategy():
-    names = ["embed", "blocks.1", "blocks.1.attn", "blocks.10.attn"]
+    names = ["blocks.1", "blocks.1.attn", "blocks.10.attn"]
     units, kept = choose("SHARD_GRAD_OP", fsdp_units=names, fsdp_reshard=1)
     assert units == names
-    assert kept == {"embed", "blocks.10.attn"}
+    assert kept == {"blocks.10.attn"}
 
 
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"fsdp_units": "blocks"}, "holds the blocks"),
+        ({"fsdp_units": "embed"}, "not in a block"),
         ({"fsdp_units": "experts"}, "no forward"),
         ({"fsdp_units": "drop"}, "matches nothing"),
         ({"fsdp_units": "attn", "compile": True}, "inside a compiled block"),
