@@ -14,12 +14,14 @@ from composer_ext.environment.verdict import Verdict, examine
 from composer_ext.errors import ComposerExtError
 from composer_ext.selectors import select
 
+_MOST_BLOCKS = 10_000
+
 
 def examine_config(config: RunConfig, facts: Facts, waive: Collection[str]) -> Verdict:
     job, findings = describe(config), []
     try:
-        job = replace(job, layers=_layers(config, job))
         _check_selectors(config, job)
+        job = replace(job, layers=_layers(config, job))
         if config.fsdp_config:
             config.fsdp_config.degrees(facts.world_size, facts.local_ranks)
     except ComposerExtError as error:
@@ -61,9 +63,13 @@ def _check_selectors(config: RunConfig, job: Job) -> None:
     count = model.n_layers if isinstance(model, MPTConfig) else hf_settings(model).get("num_hidden_layers")
     selectors = [*checkpoint.targets.values()] if isinstance(checkpoint.targets, Mapping) else [checkpoint.targets]
     selectors += checkpoint.keep.values() if isinstance(checkpoint.keep, Mapping) else []
-    if isinstance(count, int):
-        for selector in [*selectors, job.options.fsdp_reshard or "none"]:
-            select(selector, count)
+    if not isinstance(count, int):
+        return
+    if count > _MOST_BLOCKS:
+        cause = f"The checker takes models of up to {_MOST_BLOCKS:,}."
+        raise ComposerExtError(f"The model has {count:,} blocks.", cause, "Correct the number of layers.")
+    for selector in [*selectors, job.options.fsdp_reshard or "none"]:
+        select(selector, count)
 
 
 def _ignored(config: RunConfig) -> Iterator[str]:
