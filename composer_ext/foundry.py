@@ -43,7 +43,7 @@ def adapt_config(config: dict[str, Any]) -> dict[str, Any]:
 class Handover(Callback):
     """Gives our parts what llm-foundry's builders do not. At INIT, callbacks run before algorithms."""
 
-    def __init__(self, precision_config: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, precision_config: dict[str, Any] | None = None) -> None:
         self._precision_config = precision_config
 
     def init(self, state: State, logger: Logger) -> None:

@@ -1,10 +1,9 @@
 """Adam-mini (Zhang et al., arXiv 2406.16793): AdamW with one second moment for each block of a parameter."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -175,30 +174,10 @@ class AdamMini(Optimizer):
     def _advance(self, parameter: Tensor, block_means: Tensor) -> Operands:
         state = self._state_of(parameter)
         state["step"] += 1
-        weight, gradient, first, second = map(local, (parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"]))
-        return Operands(
-            weight, gradient, first, second, block_means, state["step"], self._placed[parameter].blocks.decays
-        )
-
-
-class Footprint(NamedTuple):
-    """Bytes on the fullest rank."""
-
-    state: int
-    step: int
-    """The most that a step allocates on top."""
-
-
-def footprint(model: nn.Module, shards: int = 1, partition: Mapping[str, str | int] | None = None) -> Footprint:
-    """The memory that AdamMini will need once FSDP2 has cut this model, which may be on meta, into `shards`."""
-    first = second = 0
-    for parameter, (_, blocks) in partition_model(model, partition).items():
-        if parameter.requires_grad:
-            shape = [math.ceil(size / shards) if dim == 0 else size for dim, size in enumerate(parameter.shape)]
-            first += math.prod(shape) * parameter.element_size()
-            second += math.prod(blocks.moment_shape(shape)) * moment_dtype(parameter).itemsize
-    # A step holds the block means, and then the denominators or the pooled rows: each at most the second moments' size.
-    return Footprint(state=first + second, step=3 * second)
+        tensors = parameter, cast(Tensor, parameter.grad), state["exp_avg"], state["exp_avg_sq"]
+        weight, gradient, first, second = map(local, tensors)
+        decays = self._placed[parameter].blocks.decays
+        return Operands(weight, gradient, first, second, block_means, state["step"], decays)
 
 
 def fsdp1_error() -> ComposerExtError:

@@ -1,12 +1,14 @@
 """AdamMini as the YAML builds it: with a schedule, clipping, FP8, a tied head and a frozen layer."""
 
 import copy
+import json
 
 import pytest
 import torch
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 from composer_ext import AdamMini, ComposerExtError
+from composer_ext.cli.main import main
 from composer_ext.config.load import load_config, parse_config
 from composer_ext.models.build import build_model
 from composer_ext.optim.partition import UNPLACED, partition_model
@@ -84,6 +86,18 @@ def test_state_of_mpt_125m_is_at_most_51_percent_of_adamws():
     optimizer.step()
     state = sum(value.nbytes for held in optimizer.state.values() for value in held.values() if torch.is_tensor(value))
     assert 0.5 < state / (2 * sum(parameter.nbytes for parameter in model.parameters())) <= 0.51
+
+
+def test_the_planner_counts_its_state(capsys):
+    def peak(optimizer):
+        settings = [f"optimizer.name={optimizer}", "algorithms.fp8_ckpt.fp8.backend=none", "model.n_layers=1"]
+        with pytest.raises(SystemExit, match="0"):
+            main(["plan", "quickstart", *settings, "--budget", "1GiB", "--json"])
+        return json.loads(capsys.readouterr().out)["peak_bytes"]
+
+    model = build_model(load_config("quickstart", ["model.n_layers=1"]).model, meta=True)
+    one_moment = sum(parameter.nbytes for parameter in model.parameters())
+    assert peak("decoupled_adamw") - peak("adam_mini") == pytest.approx(one_moment, rel=0.1)
 
 
 def saved_state(model, **settings):

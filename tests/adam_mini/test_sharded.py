@@ -13,7 +13,6 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.profiler import profile
 
 from composer_ext import AdamMini, ComposerExtError
-from composer_ext.optim.adam_mini import footprint
 from composer_ext.sharding.mesh import build_mesh
 from composer_ext.sharding.shard import shard
 from tests.adam_mini.models import Attention, Decoder, backward, distance, hugging_face, train
@@ -158,9 +157,9 @@ def test_state_of_three_ranks_resumes_in_one_process(alone, worlds, name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_footprint_is_the_fullest_ranks_state(worlds, name):
-    build, settings = CASES[name]
-    assert footprint(build(), 3, settings.get("partition")).state == max(rank["bytes"][name] for rank in worlds[3])
+def test_a_rank_holds_only_its_share_of_the_state(worlds, name):
+    adamw = 2 * sum(parameter.nbytes for parameter in CASES[name][0]().parameters())
+    assert max(rank["bytes"][name] for rank in worlds[2]) < 0.7 * adamw / 2
 
 
 def test_sharding_that_it_cannot_follow_is_refused(worlds):

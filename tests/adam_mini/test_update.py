@@ -6,7 +6,6 @@ from adam_mini import Adam_mini
 from torch import nn
 
 from composer_ext import AdamMini, ComposerExtError
-from composer_ext.optim.adam_mini import footprint
 from tests.adam_mini.models import Decoder, backward, distance, hugging_face, train
 from tests.memory import peak_bytes
 
@@ -101,15 +100,12 @@ def test_a_copy_trains_on_like_the_original():
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_footprint_is_the_state_and_bounds_the_step(kind):
+def test_a_step_allocates_less_than_the_smallest_matrix(kind):
     model = hugging_face(kind, hidden_size=256, intermediate_size=256)
     optimizer = AdamMini(model)
     backward(model, 0)
     optimizer.step()
-    held = sum(state[key].nbytes for state in optimizer.state.values() for key in ("exp_avg", "exp_avg_sq"))
-    expected = footprint(model)
-    assert held == expected.state
-    assert expected.step / 2 < peak_bytes(optimizer.step) <= expected.step < 256 * 256 * 4
+    assert 0 < peak_bytes(optimizer.step) < 256 * 256 * 4 / 2
 
 
 def test_parameters_replaced_behind_its_back_stop_the_step():
