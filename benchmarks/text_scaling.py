@@ -56,10 +56,12 @@ def measure(path: Path, tokenizer_name: str) -> tuple[float, float, float, float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=float, default=100, help="the smaller corpus; a tenth of it for BPE")
+    parser.add_argument("--megabytes", type=float, default=50, help="the smaller corpus; a tenth of it for BPE")
     megabytes = parser.parse_args().megabytes
-    print("| File | Tokenizer | MB | Tokenize, s | Reopen, s | Epoch, s | Peak RSS, MiB | Time, × |")
-    print("|---|---|---|---|---|---|---|---|")
+    print(
+        "| File | Tokenizer | MB | Tokenize, s | Reopen, s | Epoch, s | Whole process, s | Peak RSS, MiB | Growth, × |"
+    )
+    print("|---|---|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         save_tokenizer(Path(folder))
         for suffix, name, size in (
@@ -72,9 +74,11 @@ def main() -> None:
                 with tempfile.TemporaryDirectory() as scratch:
                     os.environ["COMPOSER_EXT_CACHE"] = scratch
                     write_corpus(path := Path(scratch, "corpus" + suffix), size * scale)
+                    start = time.perf_counter()
                     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                         *times, peak = fresh.submit(measure, path, folder if name == "BPE" else name).result()
-                    totals.append(sum(times))
+                    totals.append(time.perf_counter() - start)
+                    times.append(totals[-1])
                     cells = [suffix, name, f"{path.stat().st_size / 1e6:.0f}", *(f"{value:.2f}" for value in times)]
                     print("|", " | ".join([*cells, f"{peak:.0f}", f"{totals[-1] / totals[0]:.1f}"]), "|", flush=True)
 

@@ -12,9 +12,6 @@ from composer_ext.errors import ComposerExtError, warn
 SUFFIXES = (".txt", ".jsonl")
 MAX_ROW_CHARACTERS = 2**26
 _PIECE_CHARACTERS = 2**16
-# Bytes that are not UTF-8 are read as surrogates. UTF-16 and binary files are full of NULs.
-_NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 # Up to the last single space between two words: a cut there leaves every word's tokens as they are.
 _WHOLE_WORDS = re.compile(r".*\S(?= \S)", re.DOTALL)
 
@@ -98,18 +95,27 @@ def _text_of(row: str, place: str) -> str:
         cause = f"It has no `text` key. Its keys are {list(record)[:10]}."
     elif not isinstance(record["text"], str):
         cause = f"`text` is {json.dumps(record['text'])[:60]}, not a string."
-    elif half := _SURROGATE.search(record["text"]):
-        cause, fix = f"`text` has {half[0]!a}, which is half of a character.", "Remove that escape."
+    elif half := _first_surrogate(record["text"]):
+        cause, fix = f"`text` has {half!a}, which is half of a character.", "Remove that escape."
     else:
         return record["text"]
     raise ComposerExtError(f"{place}: the row has no usable text.", cause, fix)
 
 
+def _first_surrogate(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        return text[error.start]
+    return ""
+
+
 def _require_utf8(path: Path, first_line: int, text: str) -> None:
-    if bad := _NOT_UTF8.search(text):
-        line = first_line + text.count("\n", 0, bad.start())
+    # Bytes that are not UTF-8 were read as surrogates. UTF-16 and binary files are full of NULs.
+    if bad := _first_surrogate(text) or "\0" * ("\0" in text):
+        line = first_line + text.count("\n", 0, text.index(bad))
         raise ComposerExtError(
             f"{path}, line {line}: the file is not UTF-8 text.",
-            f"It has the byte 0x{ord(bad[0]) & 0xFF:02x} there, so it is binary or in another encoding.",
+            f"It has the byte 0x{ord(bad) & 0xFF:02x} there, so it is binary or in another encoding.",
             "Save it as UTF-8, with no NUL bytes.",
         )
