@@ -22,6 +22,7 @@ from composer_ext.validation import validate
 FORMAT_VERSION = 1
 _EVENTS = (
     Event.INIT,
+    Event.BEFORE_LOAD,
     Event.AFTER_LOAD,
     Event.FIT_START,
     Event.BATCH_START,
@@ -59,6 +60,8 @@ class FP8Checkpointing(Algorithm):
         match event:
             case Event.INIT:
                 self._prepare(state)
+            case Event.BEFORE_LOAD:
+                self.toggle.begin()
             case Event.AFTER_LOAD if state.timestamp.batch > 0 and not self._restored:
                 self._report_changes({"backend": "none"})
             case Event.FIT_START:

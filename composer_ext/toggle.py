@@ -27,9 +27,12 @@ class Toggle:
         self._abandoned = False
         if state.precision == Precision.AMP_FP8 or (self._uses_fp8 and self._device_type == "cuda"):
             state.precision = Precision.AMP_BF16
-        self._set(self._scheduled)
         for method in ("forward", "loss", "eval_forward"):
             self._wrap(method)
+
+    def begin(self) -> None:
+        """After Composer's FSDP has wrapped the model, whose dtypes should follow what is not FP8."""
+        self._set(self._scheduled)
 
     @property
     def on(self) -> bool:
