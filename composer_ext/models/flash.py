@@ -12,6 +12,7 @@ from composer_ext.errors import ComposerExtError
 # The first release whose kernels are torch custom ops, which a compiled block needs.
 _OLDEST = Version("2.7")
 _WIDEST_HEAD = 256
+_FEWEST_DOCUMENTS = 32
 
 
 @cache
@@ -45,7 +46,10 @@ def document_starts(documents: Tensor) -> Tensor:
     """Where each document starts in the flattened batch, and where the last ends. Waits for the device once."""
     starts = torch.ones_like(documents, dtype=torch.bool)
     starts[:, 1:] = documents[:, 1:] != documents[:, :-1]
-    return torch.nn.functional.pad(starts.flatten(), (0, 1), value=True).nonzero().flatten().int()
+    offsets = starts.flatten().nonzero().flatten().int()
+    # Empty documents fill the count up to a power of two, so that compiled blocks meet only a few shapes.
+    count = max(_FEWEST_DOCUMENTS, 1 << (len(offsets) - 1).bit_length())
+    return torch.nn.functional.pad(offsets, (0, count + 1 - len(offsets)), value=documents.numel())
 
 
 def attend(

@@ -14,10 +14,11 @@ from composer_ext.models.language_model import FUSED_LOSS, Batch, LanguageModel,
 from composer_ext.models.loss import LogitShape, compute_dtype, fused_cross_entropy, next_tokens, plain_cross_entropy
 from composer_ext.models.mpt_init import initial_value
 from composer_ext.models.positions import attention_bias, rotary_tables
+from composer_ext.models.tied import look_up
 
 
 class Transformer(nn.Module):
-    """From tokens to the last hidden states."""
+    """From the tokens' embeddings to the last hidden states."""
 
     def __init__(self, config: MPTConfig) -> None:
         super().__init__()
@@ -28,18 +29,17 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(MPTBlock(config) for _ in range(config.n_layers))
         self.norm_f = model_norm(config)
 
-    def forward(self, input_ids: Tensor, documents: Tensor | None, real: Tensor | None) -> Tensor:
-        config, length = self.config, input_ids.shape[1]
+    def forward(self, x: Tensor, documents: Tensor | None, real: Tensor | None) -> Tensor:
+        config, length = self.config, x.shape[1]
         if length > config.max_seq_len:
             raise ComposerExtError(
                 f"A batch has sequences of {length} tokens.",
                 f"model.max_seq_len is {config.max_seq_len}.",
                 "Give the model and the datasets the same max_seq_len.",
             )
-        positions = torch.arange(length, device=input_ids.device)[None]
+        positions = torch.arange(length, device=x.device)[None]
         if real is not None:
             positions = (real.cumsum(1) - 1).clamp(min=0)
-        x = self.wte(input_ids)
         if config.learns_positions:
             x = x + self.wpe(positions)
         if config.embedding_fraction != 1:
@@ -86,12 +86,16 @@ class MPT(nn.Module):
         sequence_id: Tensor | None = None,
         attention_mask: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        hidden = self.transformer(input_ids, sequence_id, None if attention_mask is None else attention_mask.bool())
-        weight = self.get_output_embeddings().weight
+        fused = labels is not None and self.config.loss_fn == "fused_crossentropy"
+        if fused and self.config.tie_word_embeddings:
+            embedded, weight = look_up(self.transformer.wte, input_ids)
+        else:
+            embedded, weight = self.transformer.wte(input_ids), self.get_output_embeddings().weight
+        hidden = self.transformer(embedded, sequence_id, None if attention_mask is None else attention_mask.bool())
         if labels is None:
             return {"logits": self.logit_shape.apply(functional.linear(hidden, weight))}
         targets = next_tokens(labels)
-        if self.config.loss_fn == "fused_crossentropy":
+        if fused:
             summed = fused_cross_entropy(hidden, weight, None, targets, self.logit_shape)
         else:
             summed = plain_cross_entropy(self.logit_shape.apply(functional.linear(hidden, weight)), targets)

@@ -84,3 +84,9 @@ def test_a_broken_install_is_an_error_not_a_slower_run(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", None)
     with pytest.raises(ComposerExtError, match="attn_impl=torch"):
         flash.obstacle.__wrapped__(torch.device("cuda"), 64)
+
+
+def test_document_boundaries_come_in_few_shapes():
+    found = [flash.document_starts(torch.arange(120).view(2, 60) // length) for length in range(1, 61)]
+    assert {len(starts) for starts in found} == {33, 65, 129}
+    assert found[49].tolist() == [0, 50, 60, 100] + [120] * 29
