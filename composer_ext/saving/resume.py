@@ -1,6 +1,7 @@
 """What Composer's loading lacks for a resumed run to be the unbroken run."""
 
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -32,6 +33,9 @@ class Loading(Callback):
         self._until_loaded = ExitStack()
 
     def before_load(self, state: State, logger: Logger) -> None:
+        for callback in state.callbacks:
+            if type(callback).state_dict is Callback.state_dict:  # It has no state, so it can't miss any.
+                warnings.filterwarnings("ignore", f"{type(callback).__qualname__} is not in the state_dict")
         source, config = self._local_source(state), state.fsdp_config
         if self._strict and source and source.is_dir():
             keys = FileSystemReader(source).read_metadata().state_dict_metadata

@@ -1,6 +1,7 @@
 """Composer's checkpoint saver for a local folder, with a save that either happens whole or does not happen."""
 
 import shutil
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ class CheckpointSaver(callbacks.CheckpointSaver):
         self.resumes_from: Path | None = None
 
     def before_load(self, state: State, logger: Logger) -> None:
+        warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch's sharded writer, about itself.
         latest = self._latest(state)
         if dist.get_global_rank() == 0:
             publish_pending(self._folder(state), latest)

@@ -1,6 +1,5 @@
 """Sharding inside Composer's Trainer: once before it loads, then the gradient reduction of each step."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -83,8 +82,6 @@ class Sharding(Callback):
         state.fsdp_config = _Sharded(
             mesh, state_dict_type=settings.state_dict_type, sharded_ckpt_prefix_dir=settings.sharded_ckpt_prefix_dir
         )
-        # A checkpoint from a run that was not sharded has no entry for this callback, which has no state.
-        warnings.filterwarnings("ignore", f"{type(self).__name__} is not in the state_dict")
         self._report((copies, shards), [*units], len(keep_gathered), dtypes, on_gpu)
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
