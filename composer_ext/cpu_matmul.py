@@ -1,7 +1,7 @@
 """Large fp32 matmuls on AMD's CPUs, through oneDNN.
 
-torch sends fp32 matmuls to MKL, which leaves AVX-512 unused on AMD. oneDNN, also part of torch, uses it, and is about
-twice as fast there in the same fp32 arithmetic. On every other device this module changes nothing.
+torch sends fp32 matmuls to MKL, which is tuned for Intel's. oneDNN, also part of torch, is about twice as fast on an
+AMD with AVX-512, in the same fp32 arithmetic. On every other device this module changes nothing.
 """
 
 from collections.abc import Mapping

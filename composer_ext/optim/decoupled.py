@@ -37,7 +37,7 @@ class DecoupledAdamW(optim.DecoupledAdamW):
                 beta2=group["betas"][1],
                 lr=group["lr"],
                 # The kernel decays by lr × weight_decay.
-                weight_decay=group["weight_decay"] / group["initial_lr"],
+                weight_decay=group["weight_decay"] / group.setdefault("initial_lr", group["lr"]),
                 eps=group["eps"],
                 maximize=False,
             )
