@@ -77,6 +77,7 @@ class Attention(nn.Module):
             )
         query, key, value = (part.transpose(1, 2) for part in (query, key, value))
         if self.cap:
+            assert layout.bias is not None
             scores = self.cap * torch.tanh(query @ key.mT * (self.scale / self.cap)) + layout.bias
             mixed = functional.dropout(scores.softmax(-1), dropout).to(value.dtype) @ value
         else:

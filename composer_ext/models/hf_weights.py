@@ -88,7 +88,8 @@ def _partly_real(construct: Callable[[], Any], real: Collection[int], seed: int)
             alive.append(parameter)
         return parameter
 
-    with register_module_parameter_registration_hook(place), torch.random.fork_rng(devices=[]):
+    hook = register_module_parameter_registration_hook(place)  # type: ignore[arg-type]
+    with hook, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return construct(), order
 
@@ -112,7 +113,7 @@ def _load_pickle(path: str) -> dict[str, Tensor]:
 
 def _weight_files(settings: HFConfig) -> list[str]:
     source = settings.pretrained_model_name_or_path
-    fetch = partial(cached_file, source, token=settings.use_auth_token or None)
+    fetch: Callable[[str], Any] = partial(cached_file, source, token=settings.use_auth_token or None)
     errors = []
     for name in _WEIGHT_FILES:
         try:

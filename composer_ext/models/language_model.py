@@ -24,6 +24,9 @@ def loss_outputs(summed: Tensor, targets: Tensor) -> dict[str, Tensor]:
 class LanguageCrossEntropy(metrics.LanguageCrossEntropy):
     """Composer's metric, fed with the loss that forward has computed already."""
 
+    sum_loss: Tensor
+    total_items: Tensor
+
     def update(self, summed: Tensor, tokens: Tensor) -> None:  # type: ignore[override]
         self.sum_loss += summed
         self.total_items += tokens
@@ -61,8 +64,9 @@ class LanguageModel(ComposerModel):
         kinds = () if is_train and not self.use_train_metrics else (LanguageCrossEntropy, LanguagePerplexity)
         return {kind.__name__: kind() for kind in kinds}
 
-    def update_metric(self, batch: Batch, outputs: Any, metric: Metric) -> None:
+    def update_metric(self, batch: Batch, outputs: Any, metric: Metric) -> dict[str, Any]:
         metric.update(outputs["summed"], outputs["tokens"])
+        return {}
 
     def flops_per_batch(self, batch: Batch) -> int:
         """Forward and backward, without recomputation, counted as llm-foundry counts so that MFU compares."""

@@ -4,6 +4,8 @@ import json
 import pytest
 import torch
 import transformers
+from composer import Trainer
+from torch.utils.data import DataLoader
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from composer_ext import ComposerExtError
@@ -171,3 +173,25 @@ def test_describe_names_the_attention_in_use(tmp_path, monkeypatch):
     assert from_config(tmp_path, attn_implementation="eager").describe()["attention"] == "transformers' eager"
     rows = from_config(tmp_path, use_flash_attention_2=True).describe()
     assert rows["attention"] == "transformers' sdpa (flash-attn needs a GPU)"
+
+
+def test_it_trains_evaluates_and_saves_in_composers_trainer(tmp_path):
+    model, batch = from_config(tmp_path), tokens()
+    loader = DataLoader([{"input_ids": row, "labels": row} for row in batch["input_ids"]], 2)
+    before = model.model(**batch).loss.item()
+    trainer = Trainer(
+        model=model,
+        train_dataloader=loader,
+        eval_dataloader=loader,
+        optimizers=torch.optim.SGD(model.parameters(), lr=0.5),
+        max_duration="2ep",
+        save_folder=str(tmp_path / "run"),
+        device="cpu",
+        progress_bar=False,
+    )
+    trainer.fit()
+    after = model.model(**batch).loss.item()
+    assert trainer.state.eval_metric_values["LanguageCrossEntropy"].item() == pytest.approx(after)
+    assert after < before
+    saved = torch.load(tmp_path / "run/latest-rank0.pt", weights_only=False)["state"]
+    assert saved["integrations"]["huggingface"]["model"]["config"]["content"]["model_type"] == "llama"
