@@ -38,6 +38,7 @@ def examine_config(config: RunConfig, facts: Facts, waive: Collection[str]) -> V
 
 def describe(config: RunConfig) -> Job:
     model, microbatch = config.model, config.device_train_microbatch_size
+    head_size: int | None
     if isinstance(model, MPTConfig):
         flash, head_size = model.attn_config.attn_impl == "flash", model.head_width
     else:

@@ -4,6 +4,7 @@ import sys
 import sysconfig
 
 import pytest
+import torch
 
 from composer_ext.cli.main import main
 from composer_ext.environment import collect, imports
@@ -56,6 +57,7 @@ def no_gpu(request, monkeypatch):
     """The same findings on every machine, except in the tests that ask for a GPU."""
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(collect, "_driver", lambda: None)
 
 

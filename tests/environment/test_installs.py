@@ -130,6 +130,14 @@ def test_an_abort_an_exit_and_a_raise_are_each_a_finding(site, check, monkeypatc
     assert "exited (0) after printing: no luck" in found["triton-import"]["message"]
 
 
+def test_a_broken_torchao_stops_only_a_run_that_uses_it(site, check, monkeypatch):
+    site.module("torchao/__init__.py", "from torch import a_name_from_a_later_torch")
+    monkeypatch.delitem(sys.modules, "torchao.float8", raising=False)
+    status, found = check("quickstart")
+    assert (status, "a_name_from_a_later_torch" in found["torchao-import"]["message"]) == (1, True)
+    assert check("quickstart", NO_FP8) == (0, {})
+
+
 def test_a_hang_is_a_finding_and_a_slow_import_is_not(site, monkeypatch):
     monkeypatch.setenv(imports.PATIENCE_VARIABLE, "3")
     slowly = "".join(f"time.sleep(1); import part_{part}\n" for part in "abcd")
