@@ -22,6 +22,7 @@ RECIPES: dict[str, tuple[Recipe, ...]] = {
     "none": get_args(Recipe),
 }
 _COMPILE_KEYWORDS = ("backend", "dynamic", "fullgraph", "mode", "options")
+_COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
 def alignment(recipe: str) -> int:
@@ -58,6 +59,8 @@ def _compile(value: Any) -> Any:
     if isinstance(value, Mapping):
         for keyword in value.keys() - _COMPILE_KEYWORDS:
             raise ValueError(f"torch.compile has no `{keyword}`. {did_you_mean(keyword, _COMPILE_KEYWORDS)}")
+        if (mode := value.get("mode") or "default") not in _COMPILE_MODES:
+            raise ValueError(f"torch.compile has no mode `{mode}`. {did_you_mean(mode, _COMPILE_MODES)}")
     elif not isinstance(value, bool) and value != "auto":
         raise ValueError(f"Expected auto, true, false or torch.compile's keywords, got {value!r}.")
     return value
