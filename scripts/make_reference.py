@@ -25,8 +25,12 @@ Schema = dict[str, Any]
 
 _KINDS = {bool: "boolean", int: "integer", float: "number", str: "string", type(None): "null", dict: "object"}
 _KINDS |= {abc.Mapping: "object", list: "array", tuple: "array", abc.Sequence: "array"}
-# Composer checks these only once training has started.
-_CHOICES = {"clipping_type": ["adaptive", "norm", "value"]}
+# Composer checks these only once training has started, or never: a negative threshold turns the gradients round.
+_LIMITS: dict[str, Schema] = {
+    "clipping_type": {"enum": ["adaptive", "norm", "value"]},
+    "clipping_threshold": {"exclusiveMinimum": 0},
+    "monitor": {"enum": ["LanguageCrossEntropy", "LanguagePerplexity"]},
+}
 _NAMED = ("algorithms", "callbacks", "loggers")
 _INTRODUCTION = """# Options
 
@@ -72,9 +76,7 @@ def _keywords(path: str) -> Schema:
         annotation = parameter.annotation
         schema = _values(eval(annotation, namespace) if isinstance(annotation, str) else annotation)
         if schema.get("type") not in ([], ["null"]) and parameter.name != "trace_handlers":
-            properties[parameter.name] = schema | (
-                {"enum": _CHOICES[parameter.name]} if parameter.name in _CHOICES else {}
-            )
+            properties[parameter.name] = schema | _LIMITS.get(parameter.name, {})
     return {
         "properties": properties,
         "required": [it.name for it in named if it.default is it.empty and it.name in properties],
@@ -130,7 +132,7 @@ def _widened(node: Any, is_value: bool = False) -> Any:
         return [_widened(item) for item in node]
     if not isinstance(node, dict):
         return node
-    result = {}
+    result: Schema = {}
     for key, child in node.items():
         if key in ("properties", "$defs"):
             result[key] = {name: _widened(it, is_value=key == "properties") for name, it in child.items()}
@@ -191,9 +193,13 @@ def _tables(path: str, section: Schema, definitions: Schema, seen: set[str], var
     return [*lines, "", *below]
 
 
+def _members(field: Schema) -> list[Schema]:
+    return field.get("anyOf") or field.get("oneOf") or []
+
+
 def _sections_in(field: Schema, suffix: str = "") -> dict[str, str]:
     found = {field["$ref"].rpartition("/")[2]: suffix} if "$ref" in field else {}
-    for member in field.get("anyOf", field.get("oneOf", [])):
+    for member in _members(field):
         found |= _sections_in(member, suffix)
     if isinstance(field.get("additionalProperties"), dict):
         found |= _sections_in(field["additionalProperties"], f"{suffix}.NAME")
@@ -201,8 +207,7 @@ def _sections_in(field: Schema, suffix: str = "") -> dict[str, str]:
 
 
 def _type_of(field: Schema, definitions: Schema) -> str:
-    members = field.get("anyOf", field.get("oneOf"))
-    if members:
+    if members := _members(field):
         words = [word for member in members for word in _type_of(member, definitions).split(", ")]
         return ", ".join(dict.fromkeys(word for word in words if word != "null"))
     if "enum" in field or "const" in field:

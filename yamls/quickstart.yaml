@@ -25,8 +25,7 @@ algorithms:
     fp8:
       backend: te
       fallback: emulated  # Where Transformer Engine can't run, do FP8's arithmetic in software.
-    checkpoint:
-      targets: all
+    checkpoint:  # Every block, unless `targets` picks some.
       reentrant: false
   gradient_clipping:
     clipping_type: norm

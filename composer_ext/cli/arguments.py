@@ -14,7 +14,7 @@ Yaml = Annotated[
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace the file's, such as optimizer.lr=1e-4."),
+    typer.Argument(metavar="KEY=VALUE", help="Settings that replace the file's, such as optimizer.lr=1e-4."),
 ]
 
 

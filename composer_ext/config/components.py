@@ -44,7 +44,6 @@ CLASSES = {
         "swa": "composer.algorithms.SWA",
     },
     "callbacks": {
-        "activation_monitor": "composer.callbacks.ActivationMonitor",
         "early_stopper": "composer.callbacks.EarlyStopper",
         "environment_check": "composer_ext.EnvironmentCheck",
         "fp8_monitor": "composer_ext.FP8Monitor",
@@ -158,5 +157,7 @@ def _value_problem(value: Any, schema: dict[str, Any]) -> str | None:
         return f"Expected {' or '.join(_TYPE_WORDS[kind] for kind in kinds)}, got {value!r}."
     if "enum" in schema and value not in schema["enum"]:
         return f"`{value}` is not valid here. {did_you_mean(value, map(str, schema['enum']))}"
+    if "exclusiveMinimum" in schema and not value > schema["exclusiveMinimum"]:
+        return f"Expected more than {schema['exclusiveMinimum']}, got {value!r}."
     items = value if "items" in schema and isinstance(value, list) else []
     return next(filter(None, (_value_problem(item, schema["items"]) for item in items)), None)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from string import Formatter
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
@@ -11,9 +12,16 @@ from composer_ext.config.components import TIME_ADVICE, keyword_problems, name_p
 from composer_ext.config.data import LoaderConfig
 from composer_ext.config.monitor import MonitorOptions
 from composer_ext.config.overrides import by_name
+from composer_ext.errors import did_you_mean
 from composer_ext.options import Options
 from composer_ext.validation import Problem, Section, SettingsError, problems_in, under, validation_error
 
+_PLACEHOLDERS = {
+    *("run_name", "rank", "local_rank", "node_rank", "world_size", "local_world_size"),
+    *("epoch", "batch", "sample", "token", "batch_in_epoch", "sample_in_epoch", "token_in_epoch"),
+    *("total_wct", "epoch_wct", "batch_wct"),
+    *("mlflow_experiment_id", "mlflow_run_id"),
+}
 _OUR_SCHEMAS: dict[tuple[str, str], type[Section]] = {
     ("algorithms", "fp8_ckpt"): Options,
     ("callbacks", "fp8_monitor"): MonitorOptions,
@@ -98,6 +106,24 @@ def _loaders(value: Any) -> Any:
     return loaders
 
 
+def _placeholders(text: str) -> str:
+    """Composer would meet a misspelt one only at the first save, hours into the run."""
+    for _, name, number_format, _ in Formatter().parse(text):
+        if number_format:
+            raise ValueError(f"Composer can't find checkpoints whose names have a format. Write `{{{name}}}`.")
+        if name is not None and name not in _PLACEHOLDERS:
+            raise ValueError(f"`{{{name}}}` is not a placeholder. {did_you_mean(name, _PLACEHOLDERS)}")
+    return text
+
+
+def _compile_keywords(value: Any) -> Any:
+    try:
+        Options.model_validate({"fp8": {"backend": "none"}, "compile": value})
+    except ValidationError as error:
+        _raise(("", text) for _, text in problems_in(error))
+    return value
+
+
 def _not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"Expected a whole number, got {str(value).lower()}.")
@@ -128,6 +154,8 @@ Microbatch = Annotated[int | Literal["auto"], BeforeValidator(_microbatch)]
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
 # Not pathlib, which would fold the slashes of s3://bucket.
 Location = Annotated[Text, AfterValidator(os.path.expanduser)]
+Template = Annotated[Location, AfterValidator(_placeholders)]
+CompileKeywords = Annotated[dict[str, Any], AfterValidator(_compile_keywords)]
 Interval = Annotated[str | int, time_in("ep", "ba", "sp", "tok", "dur", "sec")]
 Scheduler = Annotated[dict[str, Any], BeforeValidator(_scheduler)]
 Profiler = Annotated[dict[str, Any] | None, BeforeValidator(_profiler)]

@@ -1,7 +1,9 @@
 """From a YAML file and `key=value` overrides to a checked config. Nothing here imports torch."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,14 +52,15 @@ def read_yaml(path: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]
 
 
 def find_yaml(path: str | Path) -> Path:
-    file, shipped = Path(path).expanduser(), {file.stem: file for file in SHIPPED.glob("*.yaml")}
-    if file.is_file():
-        return file
+    file = Path(os.path.expanduser(path))  # noqa: PTH111  Path.expanduser raises on an unknown user.
+    shipped = {yaml.stem: yaml for yaml in SHIPPED.glob("*.yaml")}
+    nearby: list[str] = []
+    with suppress(OSError):
+        if file.exists() and not file.is_dir():  # Perhaps a pipe, as from <(...).
+            return file
+        nearby += map(str, file.parent.glob("*.y*ml"))
     if (name := str(path).removesuffix(".yaml")) in shipped:
         return shipped[name]
-    if file.exists() and not file.is_dir():  # A pipe, as from <(...).
-        return file
-    nearby = [str(other) for other in file.parent.glob("*.y*ml")]
     raise UsageError(
         f"There is no YAML file at {path}.",
         f"It is not a file, nor one of the shipped {', '.join(sorted(shipped))}.",

@@ -9,6 +9,7 @@ from pydantic import Field, PositiveFloat
 
 from composer_ext.config.data import LoaderConfig, TokenizerConfig
 from composer_ext.config.fields import (
+    CompileKeywords,
     Count,
     CountOrAll,
     Interval,
@@ -17,6 +18,7 @@ from composer_ext.config.fields import (
     Microbatch,
     Profiler,
     Scheduler,
+    Template,
     Text,
     named,
     time_in,
@@ -26,7 +28,7 @@ from composer_ext.config.inherit import inherit
 from composer_ext.config.left_out import left_to_foundry
 from composer_ext.config.model import ModelConfig, MPTConfig
 from composer_ext.config.optimizer import OptimizerConfig
-from composer_ext.errors import ComposerExtError
+from composer_ext.errors import ComposerExtError, did_you_mean
 from composer_ext.options import Names, Options
 from composer_ext.validation import Problem, Section, SettingsError, any_case
 
@@ -37,6 +39,11 @@ ICL = Annotated[Any, left_to_foundry("in-context-learning evaluation", [], {})]
 
 _ADD_FP8_CKPT = "Add fp8_ckpt to `algorithms` (on the command line: 'algorithms=[fp8_ckpt]')"
 _MONITORS = {"lr_monitor", "memory_monitor", "optimizer_monitor", "runtime_estimator", "speed_monitor", "fp8_monitor"}
+
+
+def loader_name(loader: LoaderConfig) -> str:
+    """What Composer calls an eval loader in its metrics."""
+    return f"eval/{loader.label}" if loader.label else "eval"
 
 
 class RunConfig(Section):
@@ -83,7 +90,7 @@ class RunConfig(Section):
     """What a GPU runs in, FP8 layers aside. A CPU runs in fp32. `amp_fp8` needs `fp8_ckpt`."""
     precision_config: dict[str, Any] | None = None
     """Keywords of Transformer Engine's delayed scaling, which this selects. Needs `fp8_ckpt`."""
-    compile_config: dict[str, Any] | None = None
+    compile_config: CompileKeywords | None = None
     """Keywords of torch.compile. With `fp8_ckpt` they apply to each block, otherwise to the whole model."""
     fsdp_config: FSDPSettings | None = None
     """How the model is sharded; every rank holds a copy when null."""
@@ -105,13 +112,13 @@ class RunConfig(Section):
     device_eval_batch_size: Count | None = None
     """Samples in one evaluation batch of a rank; the training microbatch when null."""
 
-    save_folder: Location | None = None
+    save_folder: Template | None = None
     """Where checkpoints go, on disk or in an object store; none are saved when null."""
     save_interval: Interval = "1000ba"
     """Time between checkpoints. There is one at the end too."""
-    save_filename: str | None = None
+    save_filename: Template | None = None
     """A checkpoint's name; `ep{epoch}-ba{batch}-rank{rank}.pt` when null."""
-    save_latest_filename: str | None = None
+    save_latest_filename: Template | None = None
     """The link to the newest checkpoint; `latest-rank{rank}.pt`, or `latest-sharded-rank{rank}`, when null."""
     save_num_checkpoints_to_keep: Annotated[int, Field(ge=-1)] = -1
     """How many checkpoints stay on disk; -1 for all."""
@@ -259,6 +266,10 @@ class RunConfig(Section):
         labels = [loader.label for loader in self.eval_loaders]
         if len(labels) > 1 and (None in labels or len(set(labels)) < len(labels)):
             yield "eval_loader", "Each loader in a list needs a `label` of its own."
+        watchable = ["train", *(loader_name(loader) for loader in self.eval_loaders)]
+        for name, keywords in self.callbacks.items():
+            if (label := keywords.get("dataloader_label", "train")) not in watchable:
+                yield f"callbacks.{name}.dataloader_label", f"There is no `{label}`. {did_you_mean(label, watchable)}"
         if isinstance(self.model, MPTConfig):
             length = max(it.dataset.max_seq_len or self.max_seq_len for it in (self.train_loader, *self.eval_loaders))
             if length > self.model.max_seq_len:

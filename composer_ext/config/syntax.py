@@ -113,7 +113,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> Compos
 
 def _merged_form(key: str, text: str, source: str) -> str | None:
     """Advice for `algorithms: [fp8_ckpt]` pasted into a file that has algorithms already."""
-    sections = [value for name, value in yaml.compose(text, _LOADER).value if name.value == key]
+    document: Any = yaml.compose(text, _LOADER)
+    sections = [value for name, value in document.value if name.value == key]
     if key in NAMED_SECTIONS and len(sections) > 1:
         with suppress(ComposerExtError):
             together: dict[str, Any] = {}

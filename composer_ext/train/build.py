@@ -11,7 +11,7 @@ from composer.models import ComposerModel
 from composer.utils import ParallelismConfig, dist, get_device, reproducibility
 
 from composer_ext.config.data import BUILTIN, BYTES, LoaderConfig
-from composer_ext.config.run import RunConfig
+from composer_ext.config.run import RunConfig, loader_name
 from composer_ext.console import notice
 from composer_ext.data.build import build_loader, warn_if_not_held_out
 from composer_ext.data.tokenizer import build_tokenizer
@@ -69,7 +69,7 @@ def build_trainer(config: RunConfig, *, callbacks: Sequence[Callback] = ()) -> T
             trainer = Trainer(
                 model=model, optimizers=build_optimizer(config.optimizer, model), device=device, **settings
             )
-    except (ValueError, FileNotFoundError) as error:
+    except (ValueError, OSError) as error:
         if config.python_log_level == "debug":
             raise
         fix = "Correct the setting. python_log_level=debug shows where the error arose."
@@ -159,9 +159,8 @@ def _data(config: RunConfig, tokenizer: Any, model: Any, batch_size: int) -> dic
         for loader in config.eval_loaders:
             spec = load(loader, eval_size, False)
             warn_if_not_held_out(data["train_dataloader"], spec)
-            label = f"eval/{loader.label}" if loader.label else "eval"
             data["eval_dataloader"].append(
-                Evaluator(label=label, dataloader=spec, device_eval_microbatch_size=eval_size)
+                Evaluator(label=loader_name(loader), dataloader=spec, device_eval_microbatch_size=eval_size)
             )
     return data
 

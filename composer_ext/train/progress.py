@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from composer import Logger, State
+from composer import Logger, State, Timestamp
 from composer.loggers import LoggerDestination
 from composer.utils import dist
 from rich import progress
@@ -23,7 +23,7 @@ class Progress(LoggerDestination):
         self._console.quiet = dist.get_global_rank() != 0
         self._bar: progress.Progress | None = None
         self._metrics: dict[str, float] = {}
-        self._printed: State | Any = None  # The run's timestamp at the last line.
+        self._printed = Timestamp()  # Where the run was at the last line.
         self._printed_at = 0.0
         self._printed_share = 0.0
 

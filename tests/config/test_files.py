@@ -182,6 +182,10 @@ def test_finding_the_file(tmp_path, monkeypatch):
     (tmp_path / "quickstart").mkdir()  # As a run of that name leaves behind.
     assert read_yaml("~/mine.yaml") == {"seed": 1}
     assert read_yaml("quickstart")["run_name"] == read_yaml("quickstart.yaml")["run_name"] == "quickstart"
-    for typed, meant in (("mien.yaml", "mine.yaml"), ("quikstart", "quickstart")):
+    for typed, meant in (
+        ("mien.yaml", "mine.yaml"),
+        ("quikstart", "quickstart"),
+        ("~nobody-here/quickstart", "quickstart"),
+    ):
         with pytest.raises(UsageError, match=f"Did you mean `{meant}`"):
             read_yaml(typed)

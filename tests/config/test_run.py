@@ -11,6 +11,7 @@ from composer_ext.errors import ComposerExtError
 from composer_ext.validation import SettingsError
 
 NO_FP8 = "algorithms.fp8_ckpt=false"
+CLIPPING, STOPPER = "algorithms.gradient_clipping", "callbacks.early_stopper"
 
 
 def problems(*overrides):
@@ -71,6 +72,18 @@ def test_every_mistake_is_reported_at_once_with_its_path_and_nearest_name():
         (["device_train_microbatch_size=0.5"], "device_train_microbatch_size", "`auto`"),
         (["autoresume=true", "save_folder=a", "run_name=null"], "autoresume", "`run_name`"),
         (["autoresume=true", "save_folder=a", "save_weights_only=true"], "autoresume", "can't resume"),
+        (["save_folder=runs/{runname}"], "save_folder", "`run_name`"),
+        (["save_filename={batch:06d}.pt"], "save_filename", "Write `{batch}`"),
+        (["save_filename={btch}.pt"], "save_filename", "`batch`"),
+        ([NO_FP8, "compile_config.mdoe=default"], "compile_config", "`mode`"),
+        ([NO_FP8, "compile_config.mode=max-autotun"], "compile_config", "`max-autotune`"),
+        ([f"{CLIPPING}.clipping_threshold=-1"], f"{CLIPPING}.clipping_threshold", "more than 0"),
+        ([f"{STOPPER}={{monitor: loss, dataloader_label: eval}}"], f"{STOPPER}.monitor", "LanguageCrossEntropy"),
+        (
+            [f"{STOPPER}={{monitor: LanguagePerplexity, dataloader_label: val}}"],
+            f"{STOPPER}.dataloader_label",
+            "`eval`",
+        ),
         (["metadata.seed=1"], "metadata.seed", "flatten_metadata"),
         (["model.max_seq_len=32"], "max_seq_len", "model.max_seq_len"),
     ],

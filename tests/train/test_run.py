@@ -189,6 +189,12 @@ def test_each_of_composers_algorithms_changes_the_run(name):
     assert math.isfinite(changed) and changed != outcome()
 
 
+@pytest.mark.parametrize("monitor", ["LanguageCrossEntropy", "LanguagePerplexity"])
+def test_a_stopper_can_watch_each_metric_that_the_schema_offers(monitor):
+    stopper = f"callbacks.threshold_stopper={{monitor: {monitor}, dataloader_label: eval, threshold: 1e9, comp: lt}}"
+    assert run(small(NO_FP8, stopper, "eval_interval=2ba")).state.timestamp.batch == 2
+
+
 def test_low_precision_layernorm_says_that_it_needs_a_gpus_precision():
     with pytest.warns(Warning, match="only applies to AMP"):
         build_trainer(small("algorithms=[low_precision_layernorm]"))
