@@ -100,8 +100,10 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gated:
-            return self.down_proj(self._activate(self.gate_proj(x)) * self.up_proj(x))
-        return self.down_proj(self._activate(self.up_proj(x)))
+            gate, up = self.gate_proj(x), self.up_proj(x)
+            return self.down_proj(self._activate(gate) * up)
+        up = self.up_proj(x)
+        return self.down_proj(self._activate(up))
 
     def _activate(self, x: Tensor) -> Tensor:
         if self.activation == "gelu":
@@ -121,8 +123,11 @@ class MPTBlock(nn.Module):
         self.dropout = config.resid_pdrop
 
     def forward(self, x: Tensor, layout: Layout = Layout()) -> Tensor:  # noqa: B008
-        x = x + self._dropped(self.attn(self.norm_1(x), layout))
-        return x + self._dropped(self.ffn(self.norm_2(x)))
+        # TE's layers break the graph. Dynamo compiles anew at every call if a bound method waits across a break.
+        attended = self.attn(self.norm_1(x), layout)
+        x = x + self._dropped(attended)
+        fed_forward = self.ffn(self.norm_2(x))
+        return x + self._dropped(fed_forward)
 
     def _dropped(self, x: Tensor) -> Tensor:
         return functional.dropout(x, self.dropout) if self.dropout and self.training else x
