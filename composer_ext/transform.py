@@ -81,15 +81,6 @@ class Applied:
         ):
             yield
 
-    @contextmanager
-    def microbatch(self) -> Iterator[None]:
-        """Outside a Trainer, the context of one forward and its backward."""
-        self.backend.start_step()
-        device_type = next(self.model.parameters()).device.type
-        with self.autocast(device_type, autocast_dtype(device_type), self.model.training):
-            yield
-        self.backend.finish_microbatch()
-
     def forward_backward(self, loss: Callable[[], torch.Tensor], new_step: bool = True) -> torch.Tensor:
         """One microbatch outside a Trainer, in the Trainer's order: `loss()` under autocast, then its backward."""
         if new_step:

@@ -7,13 +7,19 @@ from typing import Any
 
 import torch
 
-# Neither the error for a graph break nor the memory budget has a public name.
+# The compiler's errors and settings have no public names.
+from torch._dynamo import config as dynamo
+from torch._dynamo.exc import FailOnRecompileLimitHit
 from torch._dynamo.exc import Unsupported as GraphBreak
 from torch._functorch import config as partitioner
+from torch._inductor import config as inductor
 
 from composer_ext.cpu_matmul import with_onednn
+from composer_ext.errors import ComposerExtError
 
-__all__ = ["GraphBreak", "compile_apart", "memory_budget"]
+__all__ = ["GraphBreak", "compile_apart", "memory_budget", "never_eager"]
+
+_MOST_GRAPHS = 32
 
 
 def compile_apart(function: Callable[..., Any], keywords: Mapping[str, Any]) -> Callable[..., Any]:
@@ -26,9 +32,29 @@ def compile_apart(function: Callable[..., Any], keywords: Mapping[str, Any]) -> 
     def block(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    return torch.compile(
-        FunctionType(block.__code__.replace(), globals(), closure=block.__closure__), **with_onednn(keywords)
-    )
+    own = FunctionType(block.__code__.replace(), globals(), closure=block.__closure__)
+    # With torch's own random numbers, a block draws the same dropout whether it runs compiled or eagerly.
+    return inductor.patch(fallback_random=True)(torch.compile(own, **with_onednn(keywords)))  # type: ignore[attr-defined]
+
+
+def never_eager(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """For use inside a non-reentrant checkpoint, whose recompute must save the very tensors that its forward saved.
+
+    Past its limit of graphs Dynamo would run eagerly, and TE's checkpoint would not notice the difference.
+    """
+
+    def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with dynamo.patch(recompile_limit=_MOST_GRAPHS, fail_on_recompile_limit_hit=True):  # type: ignore[attr-defined]
+                return compiled(module, *args, **kwargs)
+        except FailOnRecompileLimitHit as error:
+            raise ComposerExtError(
+                f"{type(module).__name__} has been compiled {_MOST_GRAPHS} times, and would be again.",
+                "Its inputs keep changing shape, or one of its graph breaks can't be cached.",
+                "Set `compile: {dynamic: true}` for the first. `checkpoint.reentrant: true` mends either.",
+            ) from error
+
+    return call
 
 
 def memory_budget(share: float | None) -> AbstractContextManager[Any]:

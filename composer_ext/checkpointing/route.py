@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
 from composer_ext.checkpointing.call import Arguments, Call, Checkpoint
-from composer_ext.checkpointing.compiling import GraphBreak, compile_apart, memory_budget
+from composer_ext.checkpointing.compiling import GraphBreak, compile_apart, memory_budget, never_eager
 from composer_ext.checkpointing.foreign import without_cache
 from composer_ext.checkpointing.keep import Keeper, traced_contexts
 from composer_ext.checkpointing.reentrant import History, run_reentrant
@@ -101,8 +101,10 @@ class Route:
         self.entry = entry
         self._compiled = self._compiled_with_checkpoint = None
         if (keywords := router.compile_keywords) is not None:
-            # A recompute must meet the graph that its forward met, which a switch to dynamic shapes would replace.
+            # A recompute should meet the graph that its forward met, which a switch to dynamic shapes would replace.
             self._compiled = compile_apart(forward, {"dynamic": False, **keywords} if keep else keywords)
+            if keep and not router.options.reentrant:
+                self._compiled = never_eager(self._compiled)
             if keep and traceable and part == "block":
                 # With a graph break inside a checkpoint, Dynamo would run the whole block eagerly and say nothing.
                 self._compiled_with_checkpoint = compile_apart(traced, {**keywords, "fullgraph": True})

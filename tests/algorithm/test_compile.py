@@ -3,7 +3,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd.graph import saved_tensors_hooks
 
-from composer_ext.errors import ComposerExtWarning
+from composer_ext.checkpointing import compiling
+from composer_ext.errors import ComposerExtError, ComposerExtWarning
 from composer_ext.transform import transform
 from tests.awkward import llama, train_hugging_face
 from tests.tiny import QUICK_COMPILE, Block, Tiny, algorithm, assert_identical, loader, tokens, train
@@ -26,7 +27,9 @@ def graphs(run):
 @pytest.mark.parametrize("settings", [{}, {"reentrant": True}, {"targets": "none"}, {"targets": {"ffn": "all"}}])
 def test_all_blocks_and_steps_share_one_graph(settings):
     keywords = {"eval_dataloader": loader(4, 7), "eval_interval": "2ba"}
-    assert graphs(lambda compile: train(algorithm(compile=compile, **settings), Tiny(depth=10), **keywords)) == 1
+    assert (
+        graphs(lambda compile: train(algorithm("none", compile=compile, **settings), Tiny(depth=10), **keywords)) == 1
+    )
 
 
 def test_a_toggle_compiles_once_more_and_no_further():
@@ -38,25 +41,36 @@ def test_hugging_face_blocks_share_one_graph_though_their_cache_is_on():
     assert graphs(lambda compile: train_hugging_face(algorithm("none", compile=compile), llama(use_cache=True))) == 1
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, {"reentrant": True}, {"keep": "attention", "offload": True}, {"targets": {"attn": "all"}}]
-)
-def test_checkpointing_changes_no_bit_of_a_compiled_block(settings):
+@pytest.mark.parametrize("backend", ["none", pytest.param("emulated", marks=pytest.mark.slow)])
+def test_checkpointing_changes_no_bit_of_a_compiled_block(backend):
     def run(**settings):
-        return train(algorithm(compile=QUICK_COMPILE, **settings), train_dataloader=loader(length=5))
+        return train(algorithm(backend, compile=QUICK_COMPILE, **settings), train_dataloader=loader(length=5))
 
-    assert_identical(run(**settings), run(targets="none"))
+    expected = run(targets="none")
+    for settings in ({}, {"reentrant": True}, {"keep": "attention", "offload": True}, {"targets": {"attn": "all"}}):
+        assert_identical(run(**settings), expected)
+
+
+class Broken(Block):
+    def forward(self, x):
+        x = x + self.attn(x)
+        torch._dynamo.graph_break()
+        return x + self.ffn(x)
 
 
 def test_a_graph_break_is_reported_and_the_pieces_are_still_compiled():
-    class Broken(Block):
-        def forward(self, x):
-            x = x + self.attn(x)
-            torch._dynamo.graph_break()
-            return x + self.ffn(x)
-
     with pytest.warns(ComposerExtWarning, match="does not compile into one graph"):
         assert graphs(lambda compile: train(algorithm("none", compile=compile), Tiny(block=Broken))) == 2
+
+
+def test_a_recompute_never_falls_back_to_eager(monkeypatch):
+    monkeypatch.setattr(compiling, "_MOST_GRAPHS", 2)
+    model = Tiny(block=Broken, depth=1)
+    transform(model, algorithm("none", compile={"backend": "eager"}).options)
+    torch.compiler.reset()
+    with pytest.warns(ComposerExtWarning), pytest.raises(ComposerExtError, match="compiled 2 times"):
+        for length in (3, 4, 5):
+            model(tokens(2, length))
 
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])

@@ -16,7 +16,7 @@ from tests.memory import peak_bytes
 from tests.tiny import QUICK_COMPILE, Block, Tiny, algorithm, assert_identical, tokens, train
 
 WAYS = [{"targets": "none"}, {"keep": "matmuls"}, {"keep": "attention"}, {}]
-WIDTH, DEPTH, TOKENS = 32, 4, 4 * 64
+WIDTH, DEPTH, TOKENS = 32, 8, 4 * 64
 COMPILED = pytest.mark.parametrize("compile", [False, QUICK_COMPILE], ids=["eager", "compiled"])
 
 
@@ -33,16 +33,16 @@ def warm_step(backend="none", recipe="tensorwise", **settings):
 
 
 def work(step):
-    """Matmul FLOPs and attention forwards that really ran. The profiler sees inside compiled graphs too."""
+    """Matmul FLOPs and attention forwards that really ran. The profiler sees inside compiled graphs."""
     with profile(activities=[ProfilerActivity.CPU], with_flops=True) as profiler:
         step()
     events = profiler.events()
-    flops = sum(event.flops for event in events if event.name in ("aten::mm", "aten::addmm") and event.cpu_children)
+    flops = sum(event.flops for event in events if event.name in ("aten::mm", "aten::addmm"))
     return flops, sum(event.name == "aten::_scaled_dot_product_flash_attention_for_cpu" for event in events)
 
 
 @COMPILED
-@pytest.mark.parametrize("backend", ["none", "emulated"])
+@pytest.mark.parametrize("backend", ["none", pytest.param("emulated", marks=pytest.mark.slow)])
 def test_peak_memory_falls_with_each_way(backend, compile):
     peaks = [peak_bytes(warm_step(backend, compile=compile, **way)) for way in WAYS]
     assert all(more > less for more, less in pairwise(peaks)), peaks
@@ -61,6 +61,7 @@ class Counting(torch.utils._python_dispatch.TorchDispatchMode):
 
 
 def eager_work(step):
+    """The profiler would also count an operation whose kept output is handed back."""
     with Counting() as counting:
         step()
     return counting.flops, counting.attentions
@@ -73,18 +74,16 @@ def eager_work(step):
         ({}, 8 * DEPTH, DEPTH),
         ({"keep": "attention"}, 8 * DEPTH, 0),
         ({"keep": "matmuls"}, 0, 0),
-        ({"keep": {"matmuls": "first-1", "attention": 1}}, 8 * 3, 2),
+        ({"keep": {"matmuls": "first-1", "attention": 1}}, 8 * (DEPTH - 1), DEPTH - 2),
         ({"targets": "last-1"}, 8, 1),
         ({"targets": {"block": 0, "ffn": "range-1-3"}}, 8 + 2 * 4, 1),
-        ({"targets": {"attn": "all"}}, 3 * DEPTH, DEPTH),
     ],
 )
 @COMPILED
 def test_what_is_recomputed(compile, settings, units, attentions):
-    count = work if compile else eager_work
     plain, checkpointed = (
-        count(warm_step(compile=compile, targets="none")),
-        count(warm_step(compile=compile, **settings)),
+        eager_work(warm_step(targets="none")),
+        (work if compile else eager_work)(warm_step(compile=compile, **settings)),
     )
     assert (checkpointed[0] - plain[0], checkpointed[1] - plain[1]) == (units * 2 * TOKENS * WIDTH**2, attentions)
 

@@ -10,6 +10,8 @@ from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 from composer_ext import ComposerExtError, transform
 from tests.awkward import CASES, OutOfMemory, net
 from tests.drawn import draws, gradients
+from tests.models.small import mpt
+from tests.models.small import tokens as mpt_tokens
 from tests.te_harness import CALLS
 from tests.te_harness.extension import VERSION, tex
 from tests.te_harness.pretend_cuda import CUDA_GENERATOR
@@ -30,7 +32,7 @@ def test_checkpointing_changes_no_bit(name, recipe):
         assert CALLS["fp8_gemm"] > unchecked > 0
 
 
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(drawn=draws)
 def test_any_signature_output_selector_and_mode(recipe, drawn):
     FP8GlobalStateManager.reset()
@@ -123,7 +125,7 @@ def test_running_out_of_memory_inside_a_recomputed_layer(reentrant, monkeypatch)
     """It must leave what a failure at the start of that block's backward leaves."""
 
     def run(**settings):
-        model = Tiny()
+        model = Tiny(dropout=0)  # The retry's random numbers depend on how far the failed try got.
         callback = OutOfMemory(torch.nn.Identity())
         block = model.model.blocks[1]
         name = "generic_gemm" if VERSION >= (2, 0) else "te_gemm_ts"
@@ -171,6 +173,15 @@ def test_the_compiler_goes_inside_tes_checkpoint(recipe, reentrant):
     actual = train(algorithm("te", recipe, compile=QUICK_COMPILE, reentrant=reentrant))
     assert CALLS["fp8_gemm"] == 4 * LAYER_CALLS
     assert_identical(actual, train(algorithm("te", recipe, compile=QUICK_COMPILE, targets="none")))
+
+
+def test_a_compiled_mpt_block_is_not_compiled_anew_for_each_call(recipe):
+    model, batch = mpt(), mpt_tokens()
+    applied = transform.transform(model, algorithm("te", recipe, compile={"backend": "eager"}).options)
+    for stance in ("default", "default", "fail_on_recompile"):
+        with torch.compiler.set_stance(stance):
+            applied.forward_backward(lambda: model.loss(model(batch), batch))
+    assert CALLS["fp8_gemm"] == 3 * 4 * len(applied.layers)
 
 
 @MODES

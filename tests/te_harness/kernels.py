@@ -3,7 +3,7 @@
 import torch
 
 from tests.te_harness import CALLS
-from tests.te_harness.extension import DTYPES, kernel
+from tests.te_harness.extension import DTYPES, kernel, tex
 
 
 def to_fp8(x, scale, dtype):
@@ -153,3 +153,7 @@ def layernorm_bwd(grad, x, mean, inverse_std, weight, sm_margin, zero_centered):
     scaled = grad * (weight.float() + zero_centered)
     grad_x = (scaled - normed * (scaled * normed).mean(-1, True) - scaled.mean(-1, True)) * inverse_std[:, None]
     return grad_x.to(x.dtype).view(x.shape), (grad * normed).sum(0).to(weight.dtype), grad.sum(0).to(weight.dtype)
+
+
+# `LayerNormLinear` looks these up beside the two above. Calling one is an error.
+tex.rmsnorm_fwd, tex.rmsnorm_bwd = tex.rmsnorm_fwd, tex.rmsnorm_bwd

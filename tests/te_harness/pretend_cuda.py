@@ -89,7 +89,6 @@ def show_tensors_as_cuda():
     def te_is_calling():
         return sys._getframe(2).f_globals.get("__name__", "").startswith("transformer_engine.")
 
-    is_cuda, cuda, to = torch._C.TensorBase.is_cuda, torch.Tensor.cuda, torch.Tensor.to
+    is_cuda, cuda = torch._C.TensorBase.is_cuda, torch.Tensor.cuda
     torch.Tensor.is_cuda = property(lambda tensor: te_is_calling() or is_cuda.__get__(tensor))
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor if te_is_calling() else cuda(tensor, *args, **kwargs)
-    torch.Tensor.to = lambda tensor, *args, **kwargs: (_on_cpu(to) if te_is_calling() else to)(tensor, *args, **kwargs)
