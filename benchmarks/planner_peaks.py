@@ -31,7 +31,11 @@ CASES = {
     "long": (1, 0.5, LONG),
     "wide": (1, 0.5, WIDE),
     "large vocabulary": (1, 0.5, ["model.vocab_size=8192"]),
-    "plain loss, untied": (1, 0.5, ["model.vocab_size=1024", "model.loss_fn=torch_crossentropy", "model.tie_word_embeddings=false"]),
+    "plain loss, untied": (
+        1,
+        0.5,
+        ["model.vocab_size=1024", "model.loss_fn=torch_crossentropy", "model.tie_word_embeddings=false"],
+    ),
     "dropout": (1, 0.5, ["model.resid_pdrop=0.1", "model.attn_config.attn_pdrop=0.1"]),
     "SGD": (1, 0.5, optimizer("decoupled_sgdw", ", momentum: 0.9")),
     "Lion, wide": (1, 0.2, [*WIDE, *optimizer("decoupled_lionw")]),
@@ -68,11 +72,12 @@ CASES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", default=["*"], help="globs on the names of runs")
-    globs = parser.parse_args().only
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
+    arguments = parser.parse_args()
     print("| Run | Ranks | Budget | Predicted | Measured | Error | Plan |\n|---|---|---|---|---|---|---|")
     results = []
     for name, (ranks, *case) in CASES.items():
-        if any(fnmatch(name, glob) for glob in globs):
+        if ranks in arguments.ranks and any(fnmatch(name, glob) for glob in arguments.only):
             runs = run_ranks(ranks, measure, *case) if ranks > 1 else [measure(*case)]
             assert all(run.settings == runs[0].settings for run in runs)
             results.append(run := max(runs, key=lambda run: run.peak))

@@ -19,7 +19,7 @@ from composer_ext.options import Options
 from composer_ext.planner import machine
 from composer_ext.planner.fakes import hollow_copy
 from composer_ext.planner.internals import tree_flatten
-from composer_ext.planner.job import Job, Sharding, job_for, running_precision
+from composer_ext.planner.job import Job, Sharding, job_for, ranks_in_a_collective, running_precision
 from composer_ext.planner.planner import Planner
 from composer_ext.planner.report import as_yaml
 from composer_ext.sizes import format_size, parse_size
@@ -51,7 +51,8 @@ class Budget:
         auto = options.budget == "auto"
         own = machine.available_memory(self._cuda, ranks_per_node) if auto else parse_size(options.budget)
         self.bytes: int = min(dist.all_gather_object(own))
-        self._hardware = machine.hardware_here(self._cuda, dist.get_world_size())
+        ranks = ranks_in_a_collective(config, dist.get_world_size(), ranks_per_node)
+        self._hardware = machine.hardware_here(self._cuda, ranks)
         self._model, self._optimizers = hollow_copy(state.model, state.optimizers, torch.device("meta"))
         self._plan: dict[str, Any] | None = None
         self._stored: dict[str, Any] | None = None

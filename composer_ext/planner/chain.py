@@ -37,6 +37,15 @@ class Entry:
         units = [self.units[name] for name in names if name in self.units and name != ROOT]
         return units[position] if units else None
 
+    def as_earlier(self) -> Unit | None:
+        """The unit that the next stage meets. Renamed, since equal blocks share one entry and so its names."""
+        unit = self.unit_at("forward_end", -1) or self.units.get(ROOT)
+        return unit and unit._replace(name="earlier")
+
+    def as_later(self) -> Unit | None:
+        unit = self.unit_at("forward_start", 0)
+        return unit and unit._replace(name="later", reshards=False)
+
 
 class Link(NamedTuple):
     """A stage before it is priced."""
@@ -74,7 +83,9 @@ class Chain:
                 tables[key] = self._table(link, earlier, later)
             columns, peaks = tables[key]
             plain = self._play(
-                link.plain, self._last_of([near.plain for near in earlier]), _first_of([near.plain for near in later])
+                link.plain,
+                earlier[0].plain.as_earlier() if earlier else None,
+                later[0].plain.as_later() if later else None,
             )
             need = (peaks + levels[index] - below - plain.starts).max(axis=1)
             before, after, cost, kept, entries = columns.T
@@ -94,8 +105,8 @@ class Chain:
         return np.array(levels), sum(self._estimator.at_step(replay).values())
 
     def _table(self, link: Link, earlier: Sequence[Link], later: Sequence[Link]) -> tuple[np.ndarray, np.ndarray]:
-        befores = {entry.layout: self._last_of([entry]) for near in earlier for entry in near.entries} or {0: None}
-        afters = {entry.layout: _first_of([entry]) for near in later for entry in near.entries} or {0: None}
+        befores = {entry.layout: entry.as_earlier() for near in earlier for entry in near.entries} or {0: None}
+        afters = {entry.layout: entry.as_later() for near in later for entry in near.entries} or {0: None}
         rows, peaks = [], []
         for (number, entry), before, after in product(enumerate(link.entries), befores, afters):
             played = self._play(entry, befores[before], afters[after])
@@ -106,12 +117,6 @@ class Chain:
             rows.append((*states, cost, played.kept, number))
             peaks.append(played.peaks)
         return np.array(rows, np.int64), np.array(peaks, np.int64)
-
-    def _last_of(self, entries: Sequence[Entry]) -> Unit | None:
-        for entry in entries:
-            unit = entry.unit_at("forward_end", -1) or entry.units.get(ROOT)
-            return unit and unit._replace(name="earlier")
-        return None
 
     def _play(self, entry: Entry, earlier: Unit | None, later: Unit | None) -> _Played:
         if (key := (entry, earlier, later)) not in self._played:
@@ -150,10 +155,3 @@ class Chain:
         replay.run(entry.backward)
         replay.wait()
         return _Played(replay.exposed, kept, [forward_start, backward_start], [forward_peak, replay.peak])
-
-
-def _first_of(entries: Sequence[Entry]) -> Unit | None:
-    for entry in entries:
-        unit = entry.unit_at("forward_start", 0)
-        return unit and unit._replace(name="later", reshards=False)
-    return None

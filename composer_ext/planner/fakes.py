@@ -19,7 +19,10 @@ _FP32_UNDER_CUDA_AUTOCAST = (functional.layer_norm, functional.softmax, function
 
 
 def hollow_copy(
-    model: nn.Module, optimizers: Sequence[Optimizer], place: AbstractContextManager[Any], dtype: torch.dtype | None = None
+    model: nn.Module,
+    optimizers: Sequence[Optimizer],
+    place: AbstractContextManager[Any],
+    dtype: torch.dtype | None = None,
 ) -> tuple[nn.Module, list[Optimizer]]:
     """Copies whose tensors are made in `place`, the meta device or a fake mode, with weights in `dtype`. Ties hold."""
     # The Trainer gives the model its logger, which leads to everything else.
@@ -40,7 +43,9 @@ def hollow_copy(
 
 def untraceable(cause: str) -> ComposerExtError:
     return ComposerExtError(
-        "The planner can't trace this model.", cause, "Remove `budget` and set `checkpoint.targets` yourself. For llm-foundry's YAML, `composer-ext plan` gives one."
+        "The planner can't trace this model.",
+        cause,
+        "Remove `budget` and set `checkpoint.targets` yourself. For llm-foundry's YAML, `composer-ext plan` gives one.",
     )
 
 

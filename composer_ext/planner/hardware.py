@@ -46,7 +46,7 @@ class Hardware:
 CPU = Hardware("CPU", False, 1e11, 1e11, 1e10, 1e9, 1e-4, 1e-5, reserve=0.02)
 
 
-def for_gpu(gpu: GPU, shards: int) -> Hardware:
+def for_gpu(gpu: GPU, ranks: int) -> Hardware:
     link = _LINKS.get(gpu.name, _PCIE)
     return Hardware(
         gpu.title,
@@ -54,7 +54,7 @@ def for_gpu(gpu: GPU, shards: int) -> Hardware:
         flops=gpu.bf16_tflops * 1e12 * _MATMUL_SHARE,
         fp8_flops=(gpu.fp8_tflops or gpu.bf16_tflops) * 1e12 * _MATMUL_SHARE,
         memory_rate=gpu.bandwidth_gbs * 1e9 * _MEMORY_SHARE,
-        link_rate=(link if shards <= GPUS_A_NODE else min(link, _BETWEEN_NODES)) * 1e9 * _LINK_SHARE,
+        link_rate=(link if ranks <= GPUS_A_NODE else min(link, _BETWEEN_NODES)) * 1e9 * _LINK_SHARE,
         link_latency=2e-5,
         operation_overhead=3e-6,
         reserve=0.1,

@@ -83,6 +83,11 @@ def job_for(
     return Job(model, optimizers, batch, microbatches, hardware, world_size, sharding, precision not in (None, "fp32"))
 
 
+def ranks_in_a_collective(config: RunConfig | None, world_size: int, ranks_per_node: int) -> int:
+    shards = config.fsdp_config.degrees(world_size, ranks_per_node)[1] if config and config.fsdp_config else 1
+    return shards if shards > 1 else world_size
+
+
 def running_precision(precision: str, options: Options, hardware: Hardware) -> str | None:
     """Composer's name for it, or None on a CPU, where FSDP's mixed precision does not apply either."""
     if not hardware.cuda:

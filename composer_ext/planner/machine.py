@@ -13,9 +13,9 @@ from composer_ext.planner.hardware import CPU, Hardware, for_gpu
 OUTSIDE_TORCH = 2 * 2**30
 
 
-def hardware_here(cuda: bool, shards: int) -> Hardware:
+def hardware_here(cuda: bool, ranks: int) -> Hardware:
     """Rates only rank the plans, so an H100's serve for a GPU that the table lacks."""
-    return for_gpu(match_gpu(torch.cuda.get_device_name()) or find_gpu("h100"), shards) if cuda else CPU
+    return for_gpu(match_gpu(torch.cuda.get_device_name()) or find_gpu("h100"), ranks) if cuda else CPU
 
 
 def available_memory(cuda: bool, ranks_per_node: int) -> int:

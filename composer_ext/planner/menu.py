@@ -101,7 +101,8 @@ class Menu:
         """What has to be added to the given settings."""
         count = len(choices)
         checkpoint = checkpoint_settings(dict(enumerate(choice.recompute for choice in choices)), count, share)
-        settings: dict[str, Any] = {"checkpoint": {k: v for k, v in checkpoint.items() if k not in self._given}}
+        checkpoint = {key: value for key, value in checkpoint.items() if key not in self._given}
+        settings: dict[str, Any] = {"checkpoint": checkpoint} if checkpoint else {}
         if self._chooses_units and any(choice.layout.units != ("",) for choice in choices):
             units = [name + unit for name, c in zip(self._names, choices, strict=True) for unit in c.layout.units]
             settings["fsdp_units"] = self._globs(units)

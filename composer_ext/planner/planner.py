@@ -45,19 +45,13 @@ class Planner:
         self._menu = menu = Menu(tracer.model, tracer.blocks, options, job.sharding)
         self._choices = [menu.choices(index) for index in range(len(names))]
         self._layouts = [menu.layouts(index) for index in range(len(names))]
-        marked = (
-            name + unit
-            for name, layouts in zip(names, self._layouts, strict=True)
-            for layout in layouts
-            for unit in layout.units
-        )
-        self._marked = [*dict.fromkeys(marked)]
+        by_block = zip(names, self._layouts, strict=True)
+        self._marked = {name + unit for name, layouts in by_block for layout in layouts for unit in layout.units}
         self._timelines: dict[Hashable, Any] = {}
-        self._eager = self._with({"targets": "none"}).updated(
-            {"compile": False} if options.compile_keywords is not None else {}
-        )
+        self._eager = self._with({"targets": "none"}).updated({"compile": False})
         self._plain = self._whole(self._eager)
-        if [item.name for item in self._plain if item[0] == "forward_start" and item.name in tracer.blocks] != names:  # type: ignore[union-attr]
+        starts = [item.name for item in self._plain if isinstance(item, Mark) and item.event == "forward_start"]
+        if [name for name in starts if name in tracer.blocks] != names:
             raise untraceable("Its blocks do not run once each, in order.")
         self._estimator = Estimator(job, options, tracer, self._plain)
 

@@ -43,6 +43,7 @@ class Recorder(TorchDispatchMode):
         self._hardware, self._last_block = hardware, last_block
         self._kind, self._in_backward = ACTIVATIONS, False
         self._kinds = {id(storage): WEIGHTS for storage in _storages(weights)}
+        self._releases: dict[int, Callable[[], Any]] = {}
         self._begin_work()
 
     @classmethod
@@ -82,6 +83,9 @@ class Recorder(TorchDispatchMode):
         """Hand the gradient over to the replay, which knows how long sharding keeps it."""
 
         def arrived(parameter: Tensor) -> None:
+            # Autograd still refers to the storage, which must not be counted both here and there.
+            if parameter.grad is not None and (release := self._releases.get(id(parameter.grad.untyped_storage()))):
+                release()
             parameter.grad = None
             self.mark("gradient", name)
 
@@ -108,7 +112,7 @@ class Recorder(TorchDispatchMode):
             self._kinds[key] = kind
             self._net[kind] += size
             # A fused result stands for its inputs, which live until the kernel that uses it has run.
-            weakref.finalize(storage, self._free, key, size, sources if self.fused else None).atexit = False
+            self._releases[key] = weakref.finalize(storage, self._free, key, size, sources if self.fused else None)
         # Autograd sums gradients in place, but not under a dispatch mode.
         in_place = self._in_backward and func is aten.add.Tensor and not (is_view(args[0]) or torch.is_grad_enabled())
         if not in_place and sum(self._net.values()) > sum(self._peak):
@@ -122,6 +126,7 @@ class Recorder(TorchDispatchMode):
 
     def _free(self, key: int, size: int, _: object) -> None:
         self._net[self._kinds.pop(key)] -= size
+        del self._releases[key]
 
     def _begin_work(self) -> None:
         self._net = dict.fromkeys(TRACED, 0)

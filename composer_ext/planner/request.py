@@ -14,7 +14,7 @@ from composer_ext.optim.build import build_optimizer
 from composer_ext.options import Options
 from composer_ext.planner import machine
 from composer_ext.planner.hardware import CPU, GPUS_A_NODE, for_gpu
-from composer_ext.planner.job import job_for
+from composer_ext.planner.job import job_for, ranks_in_a_collective
 from composer_ext.planner.microbatch import Goal, find_microbatch
 from composer_ext.planner.planner import Planner
 from composer_ext.sizes import parse_size
@@ -44,8 +44,7 @@ def prepare(config: RunConfig, request: Request) -> tuple[Planner, int]:
     options = _runnable(config.fp8_ckpt, gpu)
     world_size = request.world_size or max(torch.cuda.device_count(), 1)
     ranks_per_node = min(world_size, GPUS_A_NODE)
-    shards = config.fsdp_config.degrees(world_size, ranks_per_node)[1] if config.fsdp_config else world_size
-    hardware = for_gpu(gpu, shards) if gpu else CPU
+    hardware = for_gpu(gpu, ranks_in_a_collective(config, world_size, ranks_per_node)) if gpu else CPU
     if request.reserve is not None:
         hardware = replace(hardware, reserve=request.reserve)
     budget = _budget(str(options.budget), gpu, ranks_per_node)

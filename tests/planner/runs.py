@@ -3,18 +3,20 @@
 import contextlib
 import io
 import json
+import math
 import tempfile
 import warnings
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 import torch.distributed
 from torch.distributed.tensor import DTensor
+from torch.profiler import ProfilerActivity, profile
 
 from composer_ext.config.load import load_config
 from composer_ext.planner.request import Request, prepare
 from composer_ext.train.build import build_trainer
-from tests.memory import peak_bytes
 
 SMALL = [
     "model.d_model=64",
@@ -84,8 +86,12 @@ def measure(position, overrides):
     return Measured(budget, plan["peak_bytes"], peak, plan["settings"])
 
 
+def measure_each(cases):
+    return [measure(*case) for case in cases]
+
+
 def measure_trainer(trainer):
-    """The most that tensors take in the second and third steps. The first may compile."""
+    """The most that tensors take in the second step. The first may compile, and makes the optimizer's state."""
     state = trainer.state
     trainer.fit(duration="1ba")
     state.model.zero_grad()
@@ -93,7 +99,41 @@ def measure_trainer(trainer):
     moments = [value for entry in state.optimizers[0].state.values() for value in entry.values()]
     tensors = [item for item in (*state.model.parameters(), *state.model.buffers(), *moments) if torch.is_tensor(item)]
     resident = sum(_local_bytes(tensor) for tensor in tensors)
-    return resident + peak_bytes(lambda: trainer.fit(duration="2ba"))
+    return resident + max(levels(lambda: trainer.fit(duration="1ba")))
+
+
+def levels(function):
+    """The bytes that `function()` holds after each allocation and release.
+
+    The profiler misses it when gloo's thread is the last to let go of a buffer. That happens only to one that FSDP
+    drops just as its collective ends, so it counts as freed then.
+    """
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        function()
+    allocations, collective_ends = [], []
+
+    def visit(event, in_fsdp):
+        if event.name == "[memory]":
+            allocations.append((event.start_time_ns, event.extra_fields.alloc_size, event.extra_fields.ptr, in_fsdp))
+        elif event.name.startswith("c10d::"):
+            collective_ends.append(event.end_time_ns)
+        for child in event.children:
+            visit(child, in_fsdp or event.name.startswith("FSDP::"))
+
+    for root in profiler.profiler.kineto_results.experimental_event_tree():
+        visit(root, False)
+    changes, alive, lost = [], {}, []
+    for time, size, address, in_fsdp in sorted(allocations):
+        earlier = alive.pop(address, None)
+        if size > 0:
+            alive[address] = time, size, in_fsdp
+            lost += filter(None, [earlier])
+        if size > 0 or earlier:
+            changes.append((time, size))
+    for time, size, in_fsdp in [*lost, *alive.values()]:
+        if in_fsdp:
+            changes.append((min((end for end in collective_ends if end > time), default=math.inf), -size))
+    return list(accumulate(size for _, size in sorted(changes)))
 
 
 def _local_bytes(tensor):

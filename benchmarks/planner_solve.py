@@ -1,0 +1,74 @@
+"""Time to solve, beside HiGHS on the same problem, and of the whole command: python -m benchmarks.planner_solve"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+
+from composer_ext.config.load import load_config
+from composer_ext.planner.planner import Planner
+from composer_ext.planner.request import Request, prepare
+from composer_ext.planner.solver import least_budget, path_cost, path_peak, solve
+from composer_ext.sizes import format_size
+from tests.planner import published
+from tests.planner.oracles import highs
+
+COMMAND = ["plan", "mpt-3b", "--budget", "40GiB", "--gpu", "h100", "--world-size", "8"]
+
+
+def mpt_3b(blocks: int) -> Planner:
+    config = load_config("mpt-3b", [f"model.n_layers={blocks}"])
+    return prepare(config, Request(gpu="h100", world_size=8))[0]
+
+
+def row(name: str, planner: Planner, budget: int | None, limit: float) -> None:
+    """With no budget given, the slowest of three: a quarter, half and three quarters of the way up from the least."""
+    stages = planner.chains[None].stages
+    least, most = least_budget(stages), path_peak(stages, solve(stages, 2**60) or [])
+    runs = []
+    for each in [budget] if budget else [least + (most - least) * quarter // 4 for quarter in (1, 2, 3)]:
+        started = time.perf_counter()
+        path = solve(stages, each)
+        runs.append((time.perf_counter() - started, each, path_cost(stages, path or [])))
+    seconds, budget, cost = max(runs)
+    started = time.perf_counter()
+    other, proved = highs(stages, budget, limit)
+    outcome = "no plan" if other is None else f"{(path_cost(stages, other) - cost) / 1e6:+.3f} ms a step"
+    outcome = f"{time.perf_counter() - started:.1f} s, {'proved' if proved else 'unproved'}, {outcome}"
+    print(f"| {name} | {sum(len(stage.cost) for stage in stages)} | {seconds:.3f} s | {outcome} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--blocks", type=int, nargs="*", default=[32, 320])
+    parser.add_argument("--highs-seconds", type=float, default=20)
+    parser.add_argument("--commands", type=int, default=3, help="how often to time the whole command")
+    arguments = parser.parse_args()
+
+    print("| Problem | Edges | Our solver | HiGHS, and its plan against ours |\n|---|---|---|---|")
+    example = published.planner()
+    row("the published example", example, published.BUDGET, arguments.highs_seconds)
+    for blocks in arguments.blocks:
+        row(f"mpt-3b with {blocks} blocks", mpt_3b(blocks), None, arguments.highs_seconds)
+
+    plan = example.plan(published.BUDGET)
+    found = plan.estimate
+    print(
+        f"\nThe published example: peak {format_size(found.peak)}, recompute {found.recompute_fraction:.0%}, "
+        f"an estimated {found.exposed_seconds * 1e3:.2f} ms exposed in a step of {found.step_seconds * 1e3:.0f} ms "
+        f"({found.exposed_seconds / found.step_seconds:.1%}), with {plan.settings}."
+    )
+    seconds = []
+    for _ in range(arguments.commands):
+        started = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "composer_ext.cli.main", *COMMAND], check=True, capture_output=True)
+        seconds.append(time.perf_counter() - started)
+    if seconds:
+        print(
+            f"\n`composer-ext {' '.join(COMMAND)}`: {statistics.median(seconds):.1f} s, the median of {len(seconds)}."
+        )
+
+
+if __name__ == "__main__":
+    main()

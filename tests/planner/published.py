@@ -1,0 +1,32 @@
+"""The example of the published ILP (sanketpurandare/scyther, PR 10), rebuilt from its description."""
+
+from composer_ext.config.load import load_config
+from composer_ext.models.build import build_model
+from composer_ext.optim.build import build_optimizer
+from composer_ext.planner.hardware import Hardware
+from composer_ext.planner.job import job_for
+from composer_ext.planner.planner import Planner
+
+BUDGET = int(2.5 * 2**30)
+# It gives no memory bandwidth or launch time. These two are what the planner assumes of an H100.
+HARDWARE = Hardware("GPU", True, 26.7e12, 26.7e12, 2.68e12, 100.2 * 2**30, 0.0108e-3, 3e-6, reserve=0)
+OVERRIDES = [
+    "model.d_model=3072",
+    "model.n_heads=12",
+    "model.vocab_size=8192",
+    "model.loss_fn=torch_crossentropy",
+    "max_seq_len=512",
+    "global_train_batch_size=16",
+    "device_train_microbatch_size=2",
+    "precision=fp32",
+    "algorithms.fp8_ckpt.fp8.backend=none",
+    "optimizer=null",
+    "optimizer={name: decoupled_sgdw, lr: 1.0e-4}",
+]
+
+
+def planner(blocks=6):
+    config = load_config("mpt-3b", [*OVERRIDES, f"model.n_layers={blocks}"])
+    model = build_model(config.model, meta=True)
+    optimizers = [build_optimizer(config.optimizer, model)]
+    return Planner(job_for(config, config.fp8_ckpt, model, optimizers, HARDWARE, 8, 8), config.fp8_ckpt)

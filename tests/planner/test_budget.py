@@ -1,0 +1,163 @@
+"""`budget` in real runs."""
+
+import json
+
+import pytest
+import torch
+from composer import Callback
+from composer.loggers import InMemoryLogger
+from composer.utils import FSDPConfig
+from composer.utils.parallelism import FSDP2Config
+from torch.utils.data import DataLoader
+
+from composer_ext import ComposerExtError, FP8Checkpointing
+from composer_ext.errors import ComposerExtWarning
+from composer_ext.planner import budget as budget_module
+from composer_ext.planner import machine
+from composer_ext.train.build import build_trainer
+from tests import tiny
+from tests.planner.runs import COMPILED, EMULATED, EVERY_MICROBATCH, FSDP, measure, measure_each, measure_trainer, small
+from tests.ranks import run_ranks
+
+BUDGET = "algorithms.fp8_ckpt.budget"
+TIGHT = "6.5MiB"
+
+
+def assert_predicted(run):
+    assert abs(run.error) < 0.02
+    assert run.peak <= run.budget
+
+
+def stored(trainer):
+    return json.loads(trainer.state.algorithms[-1].budget.stored_plan())
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [[], ["LLAMA"], *(pytest.param([option], marks=pytest.mark.slow) for option in (EMULATED, COMPILED))],
+    ids=str,
+)
+def test_the_peak_is_predicted_within_2_percent(overrides):
+    run = measure(0.4, overrides)
+    assert_predicted(run)
+    assert run.settings["checkpoint"] not in ({"targets": "all"}, {"targets": "none"})
+
+
+def test_two_ranks_get_one_plan_and_its_predicted_peak():
+    wide = ["model.d_model=128", "model.n_layers=2", "max_seq_len=16", "device_train_microbatch_size=2"]
+    cases = [(0, [FSDP, EVERY_MICROBATCH, *wide]), (0.5, [FSDP, "device_train_microbatch_size=2"])]
+    first, second = run_ranks(2, measure_each, cases)
+    assert [run.settings for run in first] == [run.settings for run in second]
+    assert "fsdp_units" in first[0].settings
+    for run in first + second:
+        assert_predicted(run)
+
+
+def refusal():
+    with pytest.raises(ComposerExtError) as caught:
+        build_trainer(small(FSDP, f"{BUDGET}=1MiB"))
+    return caught.value.problem
+
+
+@pytest.mark.slow
+def test_an_impossible_budget_stops_every_rank():
+    assert all("No plan fits" in problem for problem in run_ranks(2, refusal))
+
+
+def test_a_budget_changes_no_bit_and_logs_the_peaks(capsys):
+    weights = []
+    for overrides in ([], [f"{BUDGET}={TIGHT}"]):
+        trainer = build_trainer(small("model.resid_pdrop=0.1", "max_duration=2ba", *overrides))
+        trainer.logger.destinations += (logger := InMemoryLogger(),)
+        logger.init(trainer.state, trainer.logger)
+        trainer.fit()
+        trainer.close()
+        weights.append(trainer.state.model.state_dict())
+    tiny.assert_identical(*weights)
+    assert logger.most_recent_values["fp8_ckpt/predicted_peak_bytes"] == stored(trainer)["peak_bytes"]
+    assert capsys.readouterr().err.count("Peak memory: measured") == 1
+
+
+def test_a_resume_keeps_the_plan_until_it_no_longer_applies(tmp_path, monkeypatch, capsys):
+    def run(free, *overrides):
+        monkeypatch.setattr(machine, "available_memory", lambda *_: free)
+        trainer = build_trainer(small(f"{BUDGET}=auto", f"save_folder={tmp_path}", "autoresume=true", *overrides))
+        trainer.fit()
+        trainer.close()
+        applied = trainer.state.algorithms[-1].applied
+        assert applied.options.checkpoint.targets == stored(trainer)["settings"]["checkpoint"]["targets"]
+        return stored(trainer)
+
+    first = run(6 * 2**20, "max_duration=1ba")
+    assert first["settings"]["checkpoint"]["targets"] != "none"
+    assert run(2**30, "max_duration=2ba") == first
+    assert (
+        run(2**30, "max_duration=3ba", "device_train_microbatch_size=2")["settings"]["checkpoint"]["targets"] == "none"
+    )
+    assert "replaced, because this has changed: the microbatch" in capsys.readouterr().err
+    monkeypatch.setattr(budget_module, "FORMAT_VERSION", 0)
+    with pytest.raises(ComposerExtError, match="later composer-ext"):
+        run(2**30, "max_duration=4ba")
+
+
+def own_trainer(budget, **keywords):
+    algorithm = FP8Checkpointing(fp8={"backend": "none"}, budget=budget, check=False)
+    return tiny.trainer([algorithm], **{"train_dataloader": tiny.loader(length=128), **keywords})
+
+
+def test_another_trainer_plans_at_its_first_microbatch_and_resumes_without_planning(tmp_path, monkeypatch):
+    trainer = own_trainer("1.7MiB", save_folder=str(tmp_path), save_interval="1ba")
+    peak = measure_trainer(trainer)
+    trainer.close()
+    plan = stored(trainer)
+    assert plan["settings"]["checkpoint"] not in ({"targets": "all"}, {"targets": "none"})
+    assert peak == pytest.approx(plan["peak_bytes"], rel=0.03)
+
+    monkeypatch.setattr(budget_module, "Planner", None)
+    resumed = own_trainer("1.7MiB", load_path=str(tmp_path / "latest-rank0.pt"))
+    resumed.fit()
+    resumed.close()
+    assert resumed.state.algorithms[0].applied.options == trainer.state.algorithms[0].applied.options
+
+
+def test_a_microbatch_that_outgrows_the_plan_gives_a_warning():
+    batches = [tiny.tokens(4, 16), tiny.tokens(4, 32)]
+    trainer = own_trainer("1GiB", train_dataloader=DataLoader(batches, batch_size=None), max_duration="2ba")
+    with pytest.warns(ComposerExtWarning, match="larger than the first"):
+        trainer.fit()
+    trainer.close()
+
+
+def test_automatic_microbatching_is_refused():
+    class Automatic(FP8Checkpointing):
+        def apply(self, event, state, logger):
+            state.auto_microbatching = True  # Composer allows `auto` only on a GPU.
+            super().apply(event, state, logger)
+
+    with pytest.raises(ComposerExtError, match="--microbatch fastest"):
+        tiny.trainer([Automatic(fp8={"backend": "none"}, budget="1GiB", check=False)])
+
+
+def test_composers_own_fsdp_settings_are_understood():
+    first = budget_module._composers_sharding(FSDPConfig(sharding_strategy="SHARD_GRAD_OP"), "amp_bf16", 4)
+    assert (first.reshards, first.gather_dtype, first.fsdp2) == (False, torch.bfloat16, False)
+    second = budget_module._composers_sharding(FSDP2Config(mixed_precision="FULL"), "amp_bf16", 4)
+    assert (second.reshards, second.gather_dtype, second.fsdp2) == (True, torch.float32, True)
+    assert not any(sharding.adjustable or sharding.holds_gradients for sharding in (first, second))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["none", "torchao", "te"])
+def test_on_a_gpu_the_peak_is_predicted_and_the_budget_holds(backend):
+    class Reset(Callback):
+        def fit_start(self, state, logger):
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+
+    sizes = ["model.d_model=1024", "model.n_heads=8", "model.n_layers=8", "max_seq_len=2048"]
+    config = small(*sizes, f"algorithms.fp8_ckpt.fp8.backend={backend}", f"{BUDGET}=3.5GiB")
+    trainer = build_trainer(config, callbacks=[Reset()])
+    trainer.fit()
+    trainer.close()
+    assert torch.cuda.max_memory_allocated() == pytest.approx(stored(trainer)["peak_bytes"], rel=0.05)
+    assert torch.cuda.max_memory_reserved() <= 3.5 * 2**30

@@ -1,0 +1,64 @@
+import json
+
+import pytest
+import yaml
+
+from composer_ext.cli.main import main
+from composer_ext.options import Options
+from tests.planner.runs import FSDP, SMALL, llama
+
+SHARDED = [*SMALL, FSDP, "global_train_batch_size=32", "model.n_layers=3", "--gpu", "h100", "--world-size", "4"]
+
+
+def plan(capsys, *arguments, status=0):
+    with pytest.raises(SystemExit) as exit:
+        main(["plan", "quickstart", *arguments])
+    output = capsys.readouterr()
+    assert exit.value.code == status, output.err
+    return output
+
+
+def test_pasting_the_printed_plan_gives_the_same_peak(capsys, tmp_path):
+    out = plan(capsys, *SHARDED, "--budget", "3MiB", "--verbose", "--plot", str(tmp_path / "plan.svg")).out
+    assert all(word in out for word in ("no checkpointing", "full checkpointing", "optimizer state", "blocks.2"))
+    assert all("estimate" in line for line in out.partition("By module")[0].splitlines() if " ms " in line)
+    assert "(estimate)" in (tmp_path / "plan.svg").read_text()
+
+    settings = yaml.safe_load(out.partition("In the YAML:")[2])["algorithms"]["fp8_ckpt"]
+    assert settings["checkpoint"]["targets"] not in ("all", "none")
+    pasted = f"algorithms.fp8_ckpt={json.dumps(settings)}"
+    result = json.loads(plan(capsys, *SHARDED, pasted, "--budget", "3MiB", "--json").out)
+    assert Options(**result["fp8_ckpt"]) == Options(**settings)
+    assert f"{result['peak_bytes'] / 2**20:.1f} MiB" in next(line for line in out.splitlines() if "Predicted" in line)
+    assert result["peak_bytes"] + result["reserve_bytes"] <= result["budget_bytes"] == 3 * 2**20
+    assert 0 < result["recompute_fraction"] < result["full_checkpointing"]["recompute_fraction"]
+    assert result["solve_seconds"] > 0
+    assert not result["no_checkpointing"]["fits"]
+
+
+def test_a_hugging_face_model_on_te_with_no_gpu_named(capsys, tmp_path):
+    output = plan(capsys, *SMALL, *llama(tmp_path), "algorithms.fp8_ckpt.fp8.backend=te", "--json")
+    assert "Planning for an H100" in output.err
+    assert json.loads(output.out)["fp8_ckpt"]["checkpoint"] == {"targets": "none"}
+
+
+def test_the_largest_microbatch(capsys):
+    arguments = [*SMALL, "model.n_layers=2", "global_train_batch_size=4", "--budget", "2.9MiB", "--json"]
+    size = json.loads(plan(capsys, *arguments, "--microbatch", "largest").out)["device_train_microbatch_size"]
+    assert 1 < size < 4
+    assert "least that would fit" in plan(capsys, *arguments, f"device_train_microbatch_size={size + 1}", status=1).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["--budget", "70"], 2, "no unit"),
+        (["algorithms.fp8_ckpt.budget=70"], 1, "no unit"),
+        (["--gpu", "h1000"], 2, "Did you mean `h100`"),
+        (["--plot", "plan.docx"], 2, ".png"),
+        (["--world-size", "3"], 1, "does not divide"),
+        (["algorithms.fp8_ckpt.fp8.fallback=null", "--gpu", "a100"], 1, "backend=none"),
+    ],
+)
+def test_mistakes(capsys, arguments, status, words):
+    assert words in plan(capsys, *arguments, status=status).err

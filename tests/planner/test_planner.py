@@ -1,0 +1,207 @@
+import dataclasses
+import re
+
+import pytest
+import torch
+from torch import nn
+
+from composer_ext.errors import ComposerExtError
+from composer_ext.options import Options
+from composer_ext.planner.advice import OverBudgetError
+from composer_ext.planner.hardware import CPU
+from composer_ext.planner.job import Job, Sharding
+from composer_ext.planner.microbatch import find_microbatch
+from composer_ext.planner.planner import Planner
+from composer_ext.planner.timeline import ACTIVATIONS, COPIES, GATHERED, GRADIENTS, STATE, STEP, WEIGHTS
+from composer_ext.planner.tracer import Tracer
+from composer_ext.selectors import select
+from composer_ext.sizes import parse_size
+from tests.planner import published
+from tests.planner.runs import EVERY_MICROBATCH, FSDP, budget_at, planner_for
+from tests.tiny import Block, Tiny, tokens
+
+OPTION = "algorithms.fp8_ckpt."
+TE = f"{OPTION}fp8.backend=te"
+ON_GPUS = {"gpu": "h100", "world_size": 2}
+TWO_BLOCKS = "model.n_layers=2"
+
+
+@pytest.fixture(scope="module")
+def sharded():
+    return planner_for(FSDP, "device_train_microbatch_size=2", world_size=2)
+
+
+def tiny_planner(model, optimizer=None, hardware=CPU, sharding=None, **options):
+    optimizer = optimizer or torch.optim.SGD(model.parameters())
+    job = Job(model, [optimizer], tokens(4, 64), 1, hardware, sharding.shards if sharding else 1, sharding)
+    return Planner(job, Options(fp8={"backend": "none"}, **options))
+
+
+def by_kind(*overrides, targets="none", **request):
+    return planner_for(TWO_BLOCKS, *overrides, **request).without_a_plan(targets).by_kind
+
+
+def test_the_published_example_fits_with_no_recompute_and_little_waiting():
+    planner = published.planner()
+    plan = planner.plan(published.BUDGET)
+    assert plan.estimate.peak <= published.BUDGET < planner.without_a_plan("none").peak
+    assert plan.settings["checkpoint"] == {"targets": "none"}
+    assert plan.estimate.recompute_fraction == 0
+    assert 0 < plan.estimate.exposed_seconds < 0.04 * plan.estimate.step_seconds
+    # The tied embedding is in no unit but the root.
+    assert all(unit.startswith("blocks.") for unit in plan.settings["fsdp_units"])
+
+
+def test_more_memory_is_never_slower_and_the_stages_add_up_to_the_whole_trace(sharded):
+    budgets = [budget_at(sharded, position) for position in (0, 0.3, 0.6, 1.5)]
+    plans = [sharded.plan(budget) for budget in budgets]
+    times = [plan.estimate.step_seconds for plan in plans]
+    assert times == sorted(times, reverse=True)
+    assert times[0] > times[-1]
+    for budget, plan in zip(budgets, plans, strict=True):
+        assert CPU.with_reserve(plan.estimate.peak) <= budget
+        assert max(row.peak for row in plan.rows) == pytest.approx(plan.estimate.peak, rel=0.01)
+
+
+def test_no_choice_of_whole_blocks_that_fits_is_estimated_faster(sharded):
+    for count in (1, 3):
+        peer = sharded.estimate(sharded.options.updated({"checkpoint": {"targets": f"first-{count}"}}))
+        assert sharded.plan(CPU.with_reserve(peer.peak)).estimate.step_seconds < peer.step_seconds
+
+
+def test_an_impossible_budget_names_one_that_fits_and_what_to_change(sharded):
+    with pytest.raises(OverBudgetError, match="reduce_every_microbatch") as caught:
+        sharded.plan(2**20)
+    least = parse_size(re.search(r"would fit is (\S+)\.$", caught.value.problem)[1])
+    assert CPU.with_reserve(sharded.plan(least).estimate.peak) <= least
+    with pytest.raises(OverBudgetError):
+        sharded.plan(least - 2**17)
+
+
+def test_the_whole_trace_overrules_stages_that_promise_too_much():
+    planner = tiny_planner(Tiny(dropout=0))
+    budget = budget_at(planner, 0.5)
+    chain = planner.chains[None]
+    chain.stages[:] = [stage._replace(need=stage.need - 150_000) for stage in chain.stages]
+    assert CPU.with_reserve(planner.plan(budget).estimate.peak) <= budget
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"checkpoint": {"targets": "first-2"}},
+        {"checkpoint": {"keep": {"attention": "last-1"}}, "fsdp_reshard": "first-1"},
+        {"checkpoint": {"offload": True}, "fsdp_units": ["attn", "ffn"]},
+    ],
+    ids=str,
+)
+def test_given_settings_stay_and_the_plan_is_valid_beside_them(given):
+    sharding = Sharding(1, 2, True, torch.float32, torch.float32, holds_gradients=False)
+    planner = tiny_planner(Tiny(dropout=0), sharding=sharding, **given)
+    for position in (0, 2):
+        settings = planner.plan(budget_at(planner, position)).settings
+        assert not settings.get("checkpoint", {}).keys() & given["checkpoint"].keys()
+        assert not settings.keys() & given.keys() - {"checkpoint"}
+
+
+def test_a_weight_tied_across_blocks_stays_out_of_their_units():
+    model = Tiny(dropout=0)
+    model.model.blocks[2].ffn[0].weight = model.model.blocks[0].ffn[0].weight
+    sharding = Sharding(1, 2, True, torch.float32, torch.float32, holds_gradients=False)
+    units = tiny_planner(model, sharding=sharding).plan(2**30).settings["fsdp_units"]
+    assert not {"blocks.0", "blocks.2", "blocks.0.ffn", "blocks.2.ffn", "blocks.*.ffn", "blocks.*.ffn.0"} & {*units}
+
+
+def test_each_distinct_block_is_traced_once_and_a_wide_one_is_recomputed_as_itself(monkeypatch):
+    model = Tiny(depth=5, dropout=0)
+    model.model.blocks[3].ffn = nn.Sequential(nn.Linear(32, 1024), nn.GELU(), nn.Linear(1024, 32))
+    traced, block = set(), Tracer.block
+    monkeypatch.setattr(Tracer, "block", lambda self, name, *rest: traced.add(name) or block(self, name, *rest))
+    planner = tiny_planner(model)
+    plan = planner.plan(budget_at(planner, 1.1))
+    assert traced == {"model.blocks.0", "model.blocks.3"}
+    assert plan.rows[4].kept > 3 * plan.rows[3].kept
+
+
+def test_frozen_early_blocks_are_planned():
+    model = Tiny(dropout=0)
+    nn.ModuleList([model.model.embed, model.model.blocks[0]]).requires_grad_(False)
+    planner = tiny_planner(model)
+    plan = planner.plan(budget_at(planner, 0.3))
+    assert plan.rows[1].kept <= 0 < plan.estimate.recompute_fraction
+
+
+def test_a_model_that_needs_values_is_refused_with_the_cause():
+    class Routed(Block):
+        def forward(self, x):
+            return super().forward(x) + x[x > 0].sum()
+
+    with pytest.raises(ComposerExtError, match=r"(?s)can't trace.*no values.*checkpoint.targets"):
+        tiny_planner(Tiny(block=Routed))
+
+
+def test_the_optimizers_state_and_step_are_counted():
+    gpu = dataclasses.replace(CPU, cuda=True)
+    model = Tiny(width=256, depth=2, dropout=0)
+    sizes = tiny_planner(model, torch.optim.AdamW(model.parameters()), gpu, checkpoint={"targets": "all"})
+    sizes = sizes.without_a_plan("all").by_kind
+    assert sizes[GRADIENTS] == sizes[WEIGHTS] == sum(parameter.nbytes for parameter in model.parameters())
+    assert sizes[STATE] == pytest.approx(2 * sizes[WEIGHTS], rel=0.001)
+    assert sizes[STEP] == sizes[WEIGHTS]  # On CUDA, torch's AdamW takes the roots of all second moments at once.
+
+
+def test_held_gradients_are_whole_and_reduced_ones_are_shards():
+    held, reduced = (
+        by_kind(FSDP, "device_train_microbatch_size=2", *keys, **ON_GPUS) for keys in ([], [EVERY_MICROBATCH])
+    )
+    assert held[GRADIENTS] >= 2 * held[WEIGHTS]
+    assert reduced[WEIGHTS] <= reduced[GRADIENTS] < 1.5 * reduced[WEIGHTS]
+    assert 0 < held[GATHERED] <= held[WEIGHTS]
+
+
+def test_sixteen_bit_and_fp8_copies_are_counted():
+    matrices = 2 * 12 * 64**2
+    assert by_kind(gpu="h100")[COPIES] == pytest.approx(2 * matrices, rel=0.03)
+    assert by_kind(TE, gpu="h100")[COPIES] == pytest.approx(2 * matrices, rel=0.03)
+    assert by_kind(TE, FSDP, **ON_GPUS)[COPIES] == 0
+    assert by_kind(TE, FSDP, f"{OPTION}fp8.cache_weights=true", **ON_GPUS)[COPIES] == 2 * matrices
+
+
+def test_the_steps_outside_the_fp8_schedule_must_fit_too():
+    always, late = (by_kind(TE, FSDP, *keys, **ON_GPUS) for keys in ([], [f"{OPTION}fp8.start=9ba"]))
+    assert late[ACTIVATIONS] > always[ACTIVATIONS]
+
+
+def test_on_a_gpu_dropout_in_attention_keeps_no_scores_and_offloading_frees_inputs():
+    plain = by_kind(gpu="h100", targets="all")
+    assert by_kind("model.attn_config.attn_pdrop=0.1", gpu="h100", targets="all") == plain
+    offloaded = by_kind(f"{OPTION}checkpoint.offload=true", gpu="h100", targets="all")
+    assert plain[ACTIVATIONS] - offloaded[ACTIVATIONS] >= 4 * 64 * 64 * 4
+
+
+@pytest.mark.slow
+def test_compiled_blocks_on_a_gpu_may_get_the_compilers_own_budget():
+    planner = planner_for(f"{OPTION}fp8.backend=torchao", "model.attn_config.attn_pdrop=0.1", gpu="h100")
+    settings = [planner.plan(budget_at(planner, position)).settings["checkpoint"] for position in (0.2, 0.5, 0.8)]
+    shared = [plan for plan in settings if "activation_memory_budget" in plan]
+    assert shared
+    assert all(len(select(plan["targets"], 4)) < 4 for plan in shared)
+
+
+class Stand:
+    """A planner for which sizes up to 5 fit, and 3 is the fastest."""
+
+    def __init__(self, size):
+        self.size, self.estimate, self.step_seconds = size, self, abs(size - 3)
+
+    def plan(self, budget):
+        if self.size > 5:
+            raise OverBudgetError("", "", "")
+        return self
+
+
+@pytest.mark.parametrize(
+    ("batch", "goal", "size"), [(24, "largest", 5), (4, "largest", 4), (24, "fastest", 3), (10, "fastest", 2)]
+)
+def test_microbatch_search(batch, goal, size):
+    assert find_microbatch(Stand, batch, 0, goal) == size
