@@ -28,6 +28,8 @@ from composer_ext.planner.timeline import ACTIVATIONS, COPIES, LOSS, TRACED, WEI
 
 aten = torch.ops.aten
 
+# Declared as views, but they may copy. They get here undecomposed from inside a wrapper such as torchao's.
+_MAY_COPY = (aten.to, aten.contiguous, aten.reshape, aten.flatten)
 _ALLOCATORS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
 
 
@@ -101,7 +103,7 @@ class Recorder(TorchDispatchMode):
         except DataDependentOutputException:
             # A fake tensor has no value. Such reads are checks of the input and step counts, which 1 satisfies.
             return 1.0 if func is READ_NUMBER.default and args[0].is_floating_point() else True
-        if func.is_view or not (outputs := list(_tensors([result]))):
+        if (func.is_view and func.overloadpacket not in _MAY_COPY) or not (outputs := list(_tensors([result]))):
             return result
         inputs = list(_tensors([*args, *kwargs.values()]))
         sources = {id(storage): storage for storage in _storages(inputs)}

@@ -42,7 +42,7 @@ class Replay:
         self._in_backward: dict[str, Unit] = {}
         self._buffers = {"gather": 0, "scatter": 0}
         # Since a unit last had to wait: seconds of computing, and of communication that runs beside it.
-        self._computed = self._in_flight = self._scattering = 0.0
+        self._computed = self._in_flight = self._scattering = self._since_scatter = 0.0
 
     @property
     def reduces(self) -> bool:
@@ -87,6 +87,7 @@ class Replay:
     def scattering(self, unit: Unit) -> None:
         self.hold("scatter", unit.reduced)
         self._scattering += unit.scatter_seconds
+        self._since_scatter = 0.0
 
     def _work(self, work: Work) -> None:
         if (total := self.total + sum(work.peak)) > self.peak:
@@ -96,11 +97,15 @@ class Replay:
             self.live[kind] += size
         self.total += sum(work.net)
         self._computed += work.seconds
+        self._since_scatter += work.seconds
 
     def _mark(self, mark: Mark) -> None:
         if mark == ("backward_end", ROOT):  # Units whose inputs need no gradient end here too.
             for unit in [unit for unit in self._in_backward.values() if unit.name != ROOT]:
                 self._backward_end(unit)
+            self.wait()
+            self._computed = self._since_scatter  # All that is left to hide the first block's scatter.
+            self.wait()
         unit = self._units.get(mark.name)
         # A recompute runs a unit's forward within its backward, and FSDP takes no notice.
         if unit and (mark.event == "backward_end" or unit.name not in self._in_backward):
@@ -109,8 +114,8 @@ class Replay:
             self.hold("gather", 0)
             self.add(LOSS, -self.carried)
         elif mark == ("backward_end", ROOT):
-            self.wait(self._scattering)
-            self._in_flight = 0.0
+            self.exposed += self._scattering
+            self._scattering = 0.0
             self.hold("scatter", 0)
 
     def _forward_start(self, unit: Unit) -> None:

@@ -47,7 +47,10 @@ def test_the_published_example_fits_with_no_recompute_and_little_waiting():
     assert plan.estimate.peak <= published.BUDGET < planner.without_a_plan("none").peak
     assert plan.settings["checkpoint"] == {"targets": "none"}
     assert plan.estimate.recompute_fraction == 0
-    assert 0 < plan.estimate.exposed_seconds < 0.04 * plan.estimate.step_seconds
+    # Nothing can hide the root's gather and scatter, nor those of the first layer.
+    unhidden = 2 * published.HARDWARE.collective_seconds(4 * 3072 * (8192 + 512 + 3 * 3072), 8)
+    assert 0.95 * unhidden < plan.estimate.exposed_seconds < 0.04 * plan.estimate.step_seconds
+    assert sum(row.added_seconds for row in plan.rows) == pytest.approx(plan.estimate.exposed_seconds, rel=0.05)
     # The tied embedding is in no unit but the root.
     assert all(unit.startswith("blocks.") for unit in plan.settings["fsdp_units"])
 
