@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -46,10 +47,9 @@ class Run:
     def __exit__(self, *_: object) -> None:
         # Give it the chance to end by itself, which frees a streaming dataset's shared memory.
         self.process.send_signal(signal.SIGCONT)
-        try:
+        with suppress(subprocess.TimeoutExpired):
             self.process.communicate(timeout=30)
-        finally:
-            self.process.kill()
+        self.process.kill()
 
     def until(self, pattern: re.Pattern[str] = STEP_LINE) -> float:
         """Let the process run until it prints such a line. Returns the seconds that took."""
