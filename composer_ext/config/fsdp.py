@@ -161,6 +161,8 @@ class FSDPSettings(Section):
         for key, (value, advice) in _UNSUPPORTED.items():
             if getattr(self, key) != value:
                 yield key, f"Only `{str(value).lower()}` is supported. {advice}"
+        if (prefix := self.sharded_ckpt_prefix_dir).strip(".") == "" or prefix.startswith(("/", "..")):
+            yield "sharded_ckpt_prefix_dir", f"Expected the name of a folder under save_folder, got `{prefix}`."
         shards = self.data_parallel_shard_degree
         if shards < 1 and shards != -1:
             yield "data_parallel_shard_degree", f"Expected a positive number or -1, got {shards}."

@@ -2,11 +2,18 @@
 
 import shutil
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from composer import Logger, State, callbacks
-from composer.utils import create_symlink_file, dist, ensure_folder_has_no_conflicting_files, format_name_with_dist
+from composer.utils import (
+    create_symlink_file,
+    dist,
+    ensure_folder_has_no_conflicting_files,
+    format_name_with_dist,
+    partial_format,
+)
 from composer.utils.checkpoint import get_save_filename, save_checkpoint
 from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.tensor import DTensor
@@ -52,9 +59,12 @@ class CheckpointSaver(callbacks.CheckpointSaver):
 
     def fit_start(self, state: State, logger: Logger) -> None:
         folder = self._folder(state)
+        # Composer's search for conflicts does not know this placeholder.
+        named = partial(partial_format, run_name=state.run_name)
+        self.filename.filename = named(self.filename.filename)
         try:
-            if not self.overwrite:  # Composer looks only for full checkpoints.
-                prefix = (state.fsdp_config or FSDPSettings()).sharded_ckpt_prefix_dir
+            if not self.overwrite:  # It also looks only for full checkpoints.
+                prefix = named((state.fsdp_config or FSDPSettings()).sharded_ckpt_prefix_dir)
                 ensure_folder_has_no_conflicting_files(folder, prefix, state.timestamp)
             super().fit_start(state, logger)
         except FileExistsError as error:

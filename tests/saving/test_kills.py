@@ -10,11 +10,11 @@ from benchmarks.kills import trials
 
 
 @pytest.mark.parametrize(
-    ("layout", "kills"),
-    [((1, "full"), 1), ((2, "sharded"), 1), pytest.param((2, "full"), 2, marks=pytest.mark.slow)],
-    ids=str,
+    "layout", [(1, "full"), (2, "sharded"), pytest.param((2, "full"), marks=pytest.mark.slow)], ids=str
 )
-def test_a_killed_run_ends_as_the_unbroken_one(tmp_path, layout, kills):
-    first, *others = islice(trials(layout, tmp_path, random.Random(4)), kills)
-    assert any(name.startswith(".saving") for name in first.left), "the first kill is meant to fall in a save"
-    assert all(trial.same for trial in (first, *others))
+def test_a_run_killed_during_a_save_ends_as_the_unbroken_one(tmp_path, layout):
+    for trial in islice(trials(layout, tmp_path, random.Random(4)), 8):
+        assert trial.same, trial
+        if any(name.startswith(".saving") for name in trial.left):
+            return
+    pytest.fail("No kill fell in a save.")

@@ -182,8 +182,8 @@ def test_rotation_never_deletes_another_runs_checkpoint(tmp_path):
 
 
 def test_one_name_for_every_checkpoint_survives_rotation(tmp_path):
-    train(saved(tmp_path, 2, save_filename="model.pt", save_num_checkpoints_to_keep=1))
-    assert torch.load(tmp_path / "model.pt", weights_only=False)["state"]["timestamp"]["Timestamp"]["batch"] == 2
+    train(saved(tmp_path, 2, save_filename="{run_name}.pt", save_num_checkpoints_to_keep=1))
+    assert torch.load(tmp_path / "tiny.pt", weights_only=False)["state"]["timestamp"]["Timestamp"]["batch"] == 2
 
 
 @pytest.mark.parametrize("earlier", ["ep0-ba2-rank0.pt", "ep0-ba2"])

@@ -74,6 +74,7 @@ def test_keys_that_do_nothing_are_named():
         ({"sharding_stategy": "FULL_SHARD"}, "Did you mean `sharding_strategy`"),
         ({"mixed_precision": "PUR"}, "Did you mean `PURE`"),
         ({"state_dict_type": "local"}, "state_dict_type"),
+        ({"sharded_ckpt_prefix_dir": ""}, "a folder under save_folder"),
         ({"data_parallel_shard_degree": 0}, "positive number or -1"),
         ({"sharding_strategy": "NO_SHARD", "data_parallel_shard_degree": 2}, "shards nothing"),
     ],
