@@ -45,7 +45,7 @@ CASES = {
     "emulated FP8": (1, 0.5, [EMULATED]),
     "emulated FP8, least": (1, 0, [EMULATED]),
     "emulated FP8, rowwise": (1, 0.7, [EMULATED, f"{OPTION}fp8.recipe=rowwise"]),
-    "emulated FP8 from step 2": (1, 0.5, [EMULATED, f"{OPTION}fp8.start=2ba"]),
+    "emulated FP8 from step 2": (1, 0.5, [EMULATED, f"{OPTION}fp8.start=1ba"]),
     "Llama": (1, 0.5, ["LLAMA"]),
     "Llama, emulated FP8": (1, 0.3, ["LLAMA", EMULATED]),
     "compiled": (1, 0.5, [COMPILED]),

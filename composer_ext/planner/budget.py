@@ -60,7 +60,7 @@ class Budget:
         if config is not None:
             arguments = self._model, self._optimizers, self._hardware, dist.get_world_size(), ranks_per_node
             self._make_plan(job_for(config, options, *arguments))
-        self._in_force = self._plan
+        self._in_force: dict[str, Any] | None = self._plan
         held = sum(parameter.nbytes for parameter in state.model.parameters() if parameter.device.type == "cpu")
         self._other_resident = machine.resident_bytes() - held
 

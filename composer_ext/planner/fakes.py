@@ -54,6 +54,8 @@ class AsOnCuda(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not torch.compiler.is_compiling() and func == Tensor.is_cpu.__get__:  # type: ignore[attr-defined]
+            return False  # The model must not take its shortcuts for a CPU.
         if func is functional.scaled_dot_product_attention:
             # CUDA's fused kernels keep only a seed for dropout. The CPU's would give way to plain matmuls.
             args, kwargs = (

@@ -152,7 +152,8 @@ class Planner:
             {name + unit: choice.layout.reshards for unit in choice.layout.units}, name
         )
         units.pop(ROOT, None)
-        return Entry(*self._timelines[key], units, self._layouts[index].index(choice.layout))
+        forward, backward = self._timelines[key]
+        return Entry(forward, backward, units, self._layouts[index].index(choice.layout))
 
     def _whole(self, options: Options, in_fp8: bool = True) -> Timeline:
         if (key := (in_fp8, _traced_part(options))) not in self._timelines:
@@ -170,7 +171,7 @@ class Planner:
         labels = zip(["before the blocks", *self._names, "after the blocks"], [None, *choices, None], strict=True)
         for (name, choice), stage, edge in zip(labels, chain.stages, path, strict=True):
             kept = int(stage.kept[edge])
-            rows.append(Row(name, choice, kept, below + int(stage.need[edge]), stage.cost[edge] / NANOSECONDS))
+            rows.append(Row(name, choice, kept, below + int(stage.need[edge]), int(stage.cost[edge]) / NANOSECONDS))
             below += kept
         return rows
 

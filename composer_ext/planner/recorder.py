@@ -36,6 +36,11 @@ _ALLOCATORS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
 class Recorder(TorchDispatchMode):
     """Builds a timeline from what runs while it is entered."""
 
+    # Of the work since the last mark.
+    _peak: tuple[int, ...]
+    _seconds: float
+    _flops: int
+
     def __init__(self, hardware: Hardware, weights: Iterable[Tensor] = (), last_block: str | None = None) -> None:
         """What is made between the forward and the backward of `last_block` counts as the loss."""
         super().__init__()
@@ -132,7 +137,7 @@ class Recorder(TorchDispatchMode):
 
     def _begin_work(self) -> None:
         self._net = dict.fromkeys(TRACED, 0)
-        self._peak: tuple[int, ...] = (0,) * len(TRACED)
+        self._peak = (0,) * len(TRACED)
         self._seconds, self._flops = 0.0, 0
 
 

@@ -101,8 +101,8 @@ class Replay:
 
     def _mark(self, mark: Mark) -> None:
         if mark == ("backward_end", ROOT):  # Units whose inputs need no gradient end here too.
-            for unit in [unit for unit in self._in_backward.values() if unit.name != ROOT]:
-                self._backward_end(unit)
+            for name in [name for name in self._in_backward if name != ROOT]:
+                self._backward_end(self._units[name])
             self.wait()
             self._computed = self._since_scatter  # All that is left to hide the first block's scatter.
             self.wait()

@@ -70,8 +70,10 @@ def with_offload(timeline: Timeline, block: str) -> Timeline:
     # Its output stays and its input goes, and the two are of one size.
     nets = [item.net for item in between(timeline, start, end) if isinstance(item, Work)]
     kept = tuple(map(sum, zip(*nets, strict=True)))
-    moves = {end: Work((0,) * len(kept), tuple(-size for size in kept), 0, 0), back: Work(kept, kept, 0, 0)}
-    return [step for item in timeline for step in ([item, moves[item]] if item in moves else [item])]  # type: ignore[index]
+    result = timeline.copy()
+    result.insert(result.index(back) + 1, Work(kept, kept, 0, 0))
+    result.insert(result.index(end) + 1, Work((0,) * len(kept), tuple(-size for size in kept), 0, 0))
+    return result
 
 
 def short_name(name: str) -> str:

@@ -182,6 +182,12 @@ def test_on_a_gpu_dropout_in_attention_keeps_no_scores_and_offloading_frees_inpu
     assert plain[ACTIVATIONS] - offloaded[ACTIVATIONS] >= 4 * 64 * 64 * 4
 
 
+def test_on_a_gpu_a_tied_embedding_has_two_gradients_at_the_end_of_backward():
+    overrides = "model.vocab_size=65536", "max_seq_len=2", "global_train_batch_size=1", "precision=fp32"
+    on_gpu, on_cpu = (sum(by_kind(*overrides, gpu=name).values()) for name in ("h100", "cpu"))
+    assert on_gpu - on_cpu == pytest.approx(65536 * 64 * 4, rel=0.1)
+
+
 @pytest.mark.slow
 def test_compiled_blocks_on_a_gpu_may_get_the_compilers_own_budget():
     planner = planner_for(f"{OPTION}fp8.backend=torchao", "model.attn_config.attn_pdrop=0.1", gpu="h100")
