@@ -24,7 +24,7 @@ _IDS = {"probe": "probe-run", "rehearse": "rehearsal"}
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 _CACHE_VARIABLES = (
     *("COMPOSER_EXT_CACHE", "HF_HUB_CACHE", "HF_XET_CACHE", "HF_MODULES_CACHE"),
-    *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"),
+    *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "MPLCONFIGDIR"),  # torchmetrics imports matplotlib.
 )
 _START = "import sys; sys.path[:] = sys.argv[2:]; from composer_ext.trials.isolated import serve; serve(sys.argv[1])"
 

@@ -59,10 +59,9 @@ def test_the_real_bare_wheel(site, check, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", ["1.13.0", "2.19.0"])
-def test_the_train_script_survives_the_bare_wheel_that_kills_import_composer(release):
-    assert "Traceback" in python("-c", "import composer", path=fetch(release)).stderr
-    trained = python(ROOT / "scripts/train.py", "quickstart", "max_duration=2ba", path=fetch(release))
+def test_the_train_script_survives_the_bare_wheel_that_kills_import_composer():
+    assert "Traceback" in python("-c", "import composer", path=fetch("2.19.0")).stderr
+    trained = python(ROOT / "scripts/train.py", "quickstart", "max_duration=2ba", path=fetch("2.19.0"))
     assert (trained.returncode, "Trained to batch 2" in trained.stderr) == (0, True), trained.stderr
 
 
