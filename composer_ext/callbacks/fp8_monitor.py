@@ -9,11 +9,11 @@ from composer.core import Callback, Precision, State
 from composer.loggers import Logger
 from composer.utils import dist, ensure_tuple
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from composer_ext.algorithm import FP8Checkpointing
 from composer_ext.config.monitor import MonitorOptions
 from composer_ext.console import notice
+from composer_ext.dtensors import local
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.fp8.range_loss import ROLES, RangeObserver
 from composer_ext.validation import validate
@@ -74,7 +74,7 @@ class FP8Monitor(Callback):
         parameters = [p for optimizer in state.optimizers for group in optimizer.param_groups for p in group["params"]]
         # fp16's gradient scaler overflows on purpose, and skips those steps itself.
         scaled = state.precision == Precision.AMP_FP16
-        gradients = [_local(p.grad) for p in parameters if p.grad is not None and not scaled]
+        gradients = [local(p.grad) for p in parameters if p.grad is not None and not scaled]
         loss = torch.stack(self._losses).sum()
         norm = torch.nn.utils.get_total_norm(gradients).to(loss)
         bad = (~torch.stack([loss, norm]).isfinite()).int()
@@ -146,7 +146,3 @@ def _peak_and_retries(on_gpu: bool) -> tuple[int, int]:
     if on_gpu:
         return torch.cuda.max_memory_allocated(), torch.cuda.memory_stats().get("num_alloc_retries", 0)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024), 0
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 
 from composer_ext.config.adam_mini import AdamMiniOptions
 from composer_ext.console import notice
+from composer_ext.dtensors import local
 from composer_ext.errors import ComposerExtError, warn
-from composer_ext.optim.block_means import BlockMeans, local, moment_dtype, sharding_of, zero_second_moment
+from composer_ext.optim.block_means import BlockMeans, moment_dtype, sharding_of, zero_second_moment
 from composer_ext.optim.partition import UNPLACED, Placed, partition_model, partition_table, without_indices
 from composer_ext.optim.update import Operands, update
 from composer_ext.validation import validate

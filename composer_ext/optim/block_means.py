@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+from composer_ext.dtensors import local
 from composer_ext.errors import ComposerExtError
 from composer_ext.optim.blocks import Blocks
 
@@ -39,10 +40,6 @@ def sharding_of(parameter: Tensor) -> Sharding | None:
             "Turn tensor parallelism off, or use AdamW.",
         )
     return Sharding(parameter.device_mesh, divided[0])
-
-
-def local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def moment_dtype(parameter: Tensor) -> torch.dtype:

@@ -1,6 +1,7 @@
 """Optimizers whose weight decay follows the schedule but not the size of the learning rate.
 
 Their class names and state are those of Composer's and llm-foundry's, so checkpoints resume in either direction.
+Updates are elementwise, so each rank works on its own shard.
 """
 
 from collections.abc import Callable
@@ -9,9 +10,10 @@ from typing import Any
 import torch
 from composer import optim
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
+
+from composer_ext.dtensors import local
 
 
 class DecoupledAdamW(optim.DecoupledAdamW):
@@ -25,11 +27,11 @@ class DecoupledAdamW(optim.DecoupledAdamW):
             moments = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
             states = [self._state_of(parameter, moments) for parameter in parameters]
             adamw(
-                [_local(parameter) for parameter in parameters],
-                [_local(parameter.grad) for parameter in parameters],
-                [_local(state["exp_avg"]) for state in states],
-                [_local(state["exp_avg_sq"]) for state in states],
-                [_local(state["max_exp_avg_sq"]) for state in states if group["amsgrad"]],
+                [local(parameter) for parameter in parameters],
+                [local(parameter.grad) for parameter in parameters],
+                [local(state["exp_avg"]) for state in states],
+                [local(state["exp_avg_sq"]) for state in states],
+                [local(state["max_exp_avg_sq"]) for state in states if group["amsgrad"]],
                 [state["step"] for state in states],
                 fused=True,
                 amsgrad=group["amsgrad"],
@@ -73,7 +75,7 @@ class DecoupledLionW(torch.optim.Optimizer):
                 state = self.state[parameter]
                 if not state:
                     state["exp_avg"] = torch.zeros_like(parameter)
-                weight, gradient, average = map(_local, (parameter, parameter.grad, state["exp_avg"]))
+                weight, gradient, average = map(local, (parameter, parameter.grad, state["exp_avg"]))
                 if decay:
                     weight.mul_(1 - decay)
                 weight.sub_(average.lerp(gradient, 1 - fast).sign_(), alpha=group["lr"])
@@ -89,8 +91,3 @@ def _run(closure: Callable[[], Any] | None) -> Any:
 
 def _to_update(group: dict[str, Any]) -> list[Any]:
     return [parameter for parameter in group["params"] if parameter.grad is not None and parameter.requires_grad]
-
-
-def _local(tensor: Tensor) -> Tensor:
-    """Updates are elementwise, so each rank can work on its own shard."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

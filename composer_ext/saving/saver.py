@@ -16,9 +16,9 @@ from composer.utils import (
 )
 from composer.utils.checkpoint import get_save_filename, save_checkpoint
 from torch.distributed.checkpoint import CheckpointException
-from torch.distributed.tensor import DTensor
 
 from composer_ext.config.fsdp import FSDPSettings
+from composer_ext.dtensors import local
 from composer_ext.errors import ComposerExtError
 from composer_ext.saving.folder import discard, mark_whole, publish, publish_pending, staging_folder, sweep
 from composer_ext.sizes import format_size
@@ -137,7 +137,7 @@ def _checkpoint_of(file: str) -> Path:
 
 
 def _refuse_diverged(state: State) -> None:
-    shards = (weight.to_local() if isinstance(weight, DTensor) else weight for weight in state.model.parameters())
+    shards = map(local, state.model.parameters())
     if not all(dist.all_gather_object(all(shard.isfinite().all() for shard in shards))):
         raise ComposerExtError(
             f"A weight is not finite after batch {int(state.timestamp.batch)}, so no checkpoint was saved.",
