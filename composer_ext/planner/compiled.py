@@ -7,6 +7,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from composer_ext.planner import internals
+from composer_ext.planner.fakes import AS_ON_CUDA
 from composer_ext.planner.recorder import Recorder
 
 aten = torch.ops.aten
@@ -15,13 +16,18 @@ _CASTS = (torch.ops.prims.convert_element_type, aten.clone)
 _CONSUMERS = (aten.sum, aten.mean, aten.var_mean, aten.amax, aten.max, aten.cat)
 
 
-def tracing_backend(name: Any, recorder: Recorder) -> Callable[[GraphModule, Sequence[Any]], Any]:
+def tracing_backend(name: Any, recorder: Recorder, cuda: bool) -> Callable[[GraphModule, Sequence[Any]], Any]:
     """Stands in for the backend `name`, in a model whose tensors are already fake."""
 
     def compiler(graph: GraphModule, _: Any) -> Any:
         return internals.boxed(lambda arguments: _Runner(graph, recorder, name == "inductor").boxed_run(arguments))
 
     def backend(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        for inner in graph.modules():
+            if cuda and isinstance(inner, GraphModule):
+                for node in inner.graph.nodes:
+                    node.target = AS_ON_CUDA.get(node.target, node.target)
+                inner.recompile()
         partitioned = internals.partitioning(compiler, decompose=name in ("inductor", "aot_eager_decomp_partition"))
         return partitioned(graph, internals.for_compiler(inputs))
 

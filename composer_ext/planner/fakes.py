@@ -14,8 +14,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from composer_ext.errors import ComposerExtError
-
-_FP32_UNDER_CUDA_AUTOCAST = (functional.layer_norm, functional.softmax, functional.log_softmax, Tensor.softmax)
+from composer_ext.planner.internals import tree_map_only
 
 
 def hollow_copy(
@@ -49,26 +48,39 @@ def untraceable(cause: str) -> ComposerExtError:
     )
 
 
+def _attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+    """For dropout, CUDA's fused kernels keep only a seed. The CPU's would give way to plain matmuls."""
+    kwargs.pop("dropout_p", None)
+    return functional.scaled_dot_product_attention(query, key, value, attn_mask, 0.0, *args[1:], **kwargs)
+
+
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """CUDA's mask has one byte a value."""
+    return torch.native_dropout(input, p, True)[0] if training and p else input
+
+
+def _in_fp32_under_autocast(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def widened(*args: Any, **kwargs: Any) -> Tensor:
+        if torch.is_autocast_enabled("cpu"):
+            args, kwargs = tree_map_only(Tensor, Tensor.float, (args, kwargs))
+        return function(*args, **kwargs)
+
+    return widened
+
+
+AS_ON_CUDA: dict[Any, Callable[..., Tensor]] = {
+    functional.scaled_dot_product_attention: _attention,
+    functional.dropout: _dropout,
+    **{
+        function: _in_fp32_under_autocast(function)
+        for function in (functional.layer_norm, functional.softmax, functional.log_softmax, Tensor.softmax)
+    },
+}
+"""Where the CPU's operation keeps other tensors for backward than CUDA's, one that keeps CUDA's."""
+
+
 class AsOnCuda(TorchFunctionMode):
-    """Where the CPU's operation keeps other tensors for backward than CUDA's, calls one that keeps CUDA's."""
-
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not torch.compiler.is_compiling() and func == Tensor.is_cpu.__get__:  # type: ignore[attr-defined]
+        if func == Tensor.is_cpu.__get__:  # type: ignore[attr-defined]
             return False  # The model must not take its shortcuts for a CPU.
-        if func is functional.scaled_dot_product_attention:
-            # CUDA's fused kernels keep only a seed for dropout. The CPU's would give way to plain matmuls.
-            args, kwargs = (
-                (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args,
-                {key: value for key, value in kwargs.items() if key != "dropout_p"},
-            )
-        elif func is functional.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
-            return torch.native_dropout(args[0], kwargs["p"], True)[0]  # Its mask has one byte a value.
-        elif func in _FP32_UNDER_CUDA_AUTOCAST and torch.is_autocast_enabled("cpu"):
-            args = tuple(_widened(value) for value in args)
-            kwargs = {key: _widened(value) for key, value in kwargs.items()}
-        return func(*args, **kwargs)
-
-
-def _widened(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) else value
+        return AS_ON_CUDA.get(func, func)(*args, **(kwargs or {}))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from composer_ext.errors import ComposerExtError
 from composer_ext.options import Options
 from composer_ext.planner.advice import over_budget
 from composer_ext.planner.chain import NANOSECONDS, Chain, Entry, Link
@@ -118,6 +119,11 @@ class Planner:
         plain = {
             index: self._entry(index, Choice(Recompute(), self._layouts[index][0]), self._eager) for index in {*firsts}
         }
+        for index in plain:
+            runnable = [choice for choice in self._choices[index] if self._runs(index, choice)]
+            self._choices = [
+                runnable if first == index else own for first, own in zip(firsts, self._choices, strict=True)
+            ]
         chains = {}
         for share in self._menu.shares():
             entries = {index: self._entries(index, share) for index in plain}
@@ -137,12 +143,21 @@ class Planner:
         weights = [(name, p.shape, p.dtype, p.requires_grad) for name, p in block.named_parameters()]
         return type(block), *weights, *self._choices[index], *(item for item in forward[:end] if isinstance(item, Work))
 
+    def _runs(self, index: int, choice: Choice) -> bool:
+        """Keeping outputs is refused in a block that does not compile into one graph, which only a trace shows."""
+        if choice.recompute.keep == "nothing" or "keep" in self.options.checkpoint.model_fields_set:
+            return True
+        try:
+            self._entry(index, choice, self._only(index, choice, None))
+        except ComposerExtError:
+            return False
+        return True
+
+    def _only(self, index: int, choice: Choice, share: float | None) -> Options:
+        return self._with(checkpoint_settings({index: choice.recompute}, len(self._names), share))
+
     def _entries(self, index: int, share: float | None) -> list[Entry]:
-        count = len(self._names)
-        return [
-            self._entry(index, choice, self._with(checkpoint_settings({index: choice.recompute}, count, share)))
-            for choice in self._choices[index]
-        ]
+        return [self._entry(index, choice, self._only(index, choice, share)) for choice in self._choices[index]]
 
     def _entry(self, index: int, choice: Choice, options: Options) -> Entry:
         name = self._names[index]

@@ -137,7 +137,7 @@ class Tracer:
         with ExitStack() as stack:
             if (keywords := options.compile_keywords) is not None:
                 name = keywords.get("backend", "inductor")
-                stand_in = {"backend": tracing_backend(name, recorder), "dynamic": False}
+                stand_in = {"backend": tracing_backend(name, recorder, self._job.hardware.cuda), "dynamic": False}
                 options = options.updated({"compile": False if name == "eager" else stand_in})
                 stack.callback(torch.compiler.reset)  # Graphs for fake tensors would use up the run's allowance.
             self._applied.reroute(options)
@@ -149,8 +149,17 @@ class Tracer:
                     stack.enter_context(recorder.watch_gradient(parameter, name))
             with self._faked(), torch.enable_grad(), recorder:
                 if self._job.hardware.cuda:
-                    stack.enter_context(AsOnCuda())
+                    stack.enter_context(self._as_on_cuda(compiled=keywords is not None))
                 yield recorder, stack
+
+    @contextmanager
+    def _as_on_cuda(self, compiled: bool) -> Iterator[None]:
+        """A function mode would break a compiled block's graph, so there it is left off from the first block on."""
+        with ExitStack() as hooks, ExitStack() as mode:
+            mode.enter_context(AsOnCuda())
+            for block in self.blocks.values() if compiled else ():
+                hooks.enter_context(block.register_forward_pre_hook(lambda *_: mode.close()))
+            yield
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast("cpu", torch.bfloat16, enabled=self._job.autocast, cache_enabled=False)

@@ -43,7 +43,7 @@ def test_a_hugging_face_model_on_te_with_no_gpu_named(capsys, tmp_path):
 
 
 def test_the_largest_microbatch(capsys):
-    arguments = [*SMALL, "model.n_layers=2", "global_train_batch_size=4", "--budget", "2.9MiB", "--json"]
+    arguments = [*SMALL, "model.n_layers=2", "global_train_batch_size=4", "--budget", "2.75MiB", "--json"]
     size = json.loads(plan(capsys, *arguments, "--microbatch", "largest").out)["device_train_microbatch_size"]
     assert 1 < size < 4
     assert "least that would fit" in plan(capsys, *arguments, f"device_train_microbatch_size={size + 1}", status=1).err

@@ -18,7 +18,7 @@ from composer_ext.selectors import select
 from composer_ext.sizes import parse_size
 from tests.planner import published
 from tests.planner.runs import EVERY_MICROBATCH, FSDP, budget_at, planner_for
-from tests.tiny import Block, Tiny, tokens
+from tests.tiny import QUICK_COMPILE, Block, Tiny, tokens
 
 OPTION = "algorithms.fp8_ckpt."
 TE = f"{OPTION}fp8.backend=te"
@@ -195,6 +195,17 @@ def test_compiled_blocks_on_a_gpu_may_get_the_compilers_own_budget():
     shared = [plan for plan in settings if "activation_memory_budget" in plan]
     assert shared
     assert all(len(select(plan["targets"], 4)) < 4 for plan in shared)
+
+
+@pytest.mark.slow
+def test_a_block_that_compiles_in_pieces_is_offered_no_keep():
+    class Broken(Block):
+        def forward(self, x):
+            torch.compiler.disable(len)(x)
+            return super().forward(x)
+
+    given = {"compile": QUICK_COMPILE, "checkpoint": {"activation_memory_budget": 1, "targets": "all"}}
+    assert tiny_planner(Tiny(depth=2, dropout=0, block=Broken), **given).plan(2**30).settings == {}
 
 
 class Stand:
