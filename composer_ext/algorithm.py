@@ -14,7 +14,13 @@ from composer_ext.errors import ComposerExtError, warn
 from composer_ext.options import Options
 from composer_ext.planner.budget import Budget
 from composer_ext.sharding.units import named_units
-from composer_ext.takeover import mark_fsdp_units, refuse_inexact_nesting, take_fsdp_settings
+from composer_ext.takeover import (
+    mark_fsdp_units,
+    refuse_inexact_nesting,
+    take_fsdp_settings,
+    take_precision_config,
+    warn_if_compiled_whole,
+)
 from composer_ext.toggle import Toggle
 from composer_ext.transform import Applied, transform
 from composer_ext.validation import validate
@@ -29,6 +35,7 @@ _EVENTS = (
     Event.BEFORE_TRAIN_BATCH,
     Event.AFTER_BACKWARD,
     Event.BATCH_END,
+    Event.FIT_END,
 )
 
 
@@ -68,8 +75,13 @@ class FP8Checkpointing(Algorithm):
                 self._prove(state, logger)
             case Event.BATCH_START:
                 self.toggle.follow_schedule()
-            case Event.BEFORE_TRAIN_BATCH | Event.BATCH_END:  # The first also precedes a retry.
+            case Event.BEFORE_TRAIN_BATCH:  # This also precedes a retry.
                 self.applied.backend.start_step()
+            case Event.BATCH_END:
+                self.applied.backend.start_step()  # A callback's own forward must see the new weights too.
+                self.toggle.finish_batch()
+            case Event.FIT_END:
+                self.toggle.warn_if_unused()
             case Event.AFTER_BACKWARD:
                 self.applied.backend.finish_microbatch()
         if self.budget and self.budget.follow(event, logger):
@@ -78,7 +90,7 @@ class FP8Checkpointing(Algorithm):
 
     def _prepare(self, state: State) -> None:
         """Check, plan, convert, checkpoint, compile. The Trainer shards next, and `_prove` verifies."""
-        precision_config = self.precision_config or state.precision_config
+        precision_config = take_precision_config(state) or self.precision_config
         around = {"fsdp_config": take_fsdp_settings(state), "precision_config": precision_config}
         options = inherit(self._given, around)
         options = admit(options, "cuda" if state.device.name == "gpu" else "cpu", state.model)
@@ -103,8 +115,9 @@ class FP8Checkpointing(Algorithm):
     def _prove(self, state: State, logger: Logger) -> None:
         self.applied.verify()
         refuse_inexact_nesting(state, self.applied)
-        self.toggle.warn_if_never_on()
         self.toggle.follow_schedule()
+        self.toggle.warn_if_off()
+        warn_if_compiled_whole(state, self.applied)
         rows = self.applied.rows() | {"Precision": self.toggle.describe()}
         if self.budget:
             rows["Budget"] = self.budget.describe()
@@ -115,6 +128,9 @@ class FP8Checkpointing(Algorithm):
         gathers = any(getattr(layer, "gathered_in_fp8", False) for layer in self.applied.layers.values())
         if self.options.fp8.all_gather and not gathers:
             warn("`fp8.all_gather` has no effect: it needs FP8 layers that `composer-ext train` shards by fsdp_config.")
+        fp8, backend = self.options.fp8, self.applied.backend
+        if fp8.cache_weights and fp8.backend == "te" and not backend.caches_weights(self.applied.layers):
+            warn(f"`fp8.cache_weights` has no effect: under FSDP2, {backend.library} quantizes at every use.")
         notice(table("fp8_ckpt", ["", ""], rows.items()))
         logger.log_hyperparameters({f"fp8_ckpt/{name}": value for name, value in rows.items()})
 

@@ -1,4 +1,4 @@
-"""Do in Composer's place what its own FSDP settings ask of checkpointing, so that nothing is wrapped twice."""
+"""Do in Composer's place what its own settings ask of FP8 and checkpointing, so that nothing is wrapped twice."""
 
 import copy
 from collections.abc import Mapping
@@ -28,6 +28,19 @@ def take_fsdp_settings(state: State) -> dict[str, Any]:
     vars(config).update(dict.fromkeys(vars(config).keys() & _CHECKPOINTING, False))
     state.fsdp_config = config
     return given
+
+
+def take_precision_config(state: State) -> dict[str, Any] | None:
+    """Composer would build a recipe of its own from it, and fail on a format given by name."""
+    config, state._precision_config = state.precision_config, None  # It has no setter.
+    return config
+
+
+def warn_if_compiled_whole(state: State, applied: Applied) -> None:
+    # The mark of torch.compile's wrapper is all that the Trainer's `compile_config` leaves in the state.
+    compiled = hasattr(state.model.forward, "_torchdynamo_orig_callable")
+    if compiled and applied.regions and applied.options.compile_keywords is None:
+        warn("The Trainer's `compile_config` does not reach checkpointed blocks. Give it to fp8_ckpt as `compile`.")
 
 
 def mark_fsdp_units(model: nn.Module, units: Mapping[str, nn.Module] | None, blocks: Mapping[str, nn.Module]) -> None:

@@ -25,6 +25,9 @@ class Toggle:
         self._scheduled = self._uses_fp8
         # Set for good by `abandon`.
         self._abandoned = False
+        self._batches_on = 0
+        # Each Trainer gives the model its own logger.
+        self._logger = applied.model.logger
         if state.precision == Precision.AMP_FP8 or (self._uses_fp8 and self._device_type == "cuda"):
             state.precision = Precision.AMP_BF16
         for method in ("forward", "loss", "eval_forward"):
@@ -58,7 +61,27 @@ class Toggle:
         self._abandoned, self._scheduled = True, False
         self._set(False)
 
-    def warn_if_never_on(self) -> None:
+    def finish_batch(self) -> None:
+        self._batches_on += self.on
+        traced = self._applied.options.compile_keywords is not None and not self._uses_te
+        if self.on and self._batches_on == 1 and not (traced or self._applied.switch.reached):
+            warn("No layer has run in FP8: they are in eval mode, or the model uses their weights directly.")
+        in_tokens = any(time and time.endswith("tok") for time in (self._options.start, self._options.stop))
+        if in_tokens and self._state.timestamp.token == 0:
+            raise ComposerExtError(
+                "`fp8.start` or `fp8.stop` is in tokens, and would never come.",
+                "Composer has counted no token in this batch.",
+                "Give the time in batches, or give the DataSpec a `get_num_tokens_in_batch`.",
+            )
+
+    def warn_if_unused(self) -> None:
+        if self._uses_fp8 and not self._batches_on and not self._reached(self._options.start):
+            warn(f"The run has ended before `fp8.start: {self._options.start}`: no batch ran in FP8.")
+
+    def warn_if_off(self) -> None:
+        """At fit start, where that is not what the schedule says, or will not change."""
+        if self._scheduled and not self.on:
+            warn(f"FP8 is off, because `state.precision` was set to {self._state.precision.value} in place of amp_fp8.")
         start, end = Time.from_timestring(self._options.start), self._state.max_duration
         if self._uses_fp8 and end is not None and start.unit == end.unit and start >= end:
             warn(f"FP8 will not turn on in this run: `fp8.start` is {start}, and the run ends at {end}.")
@@ -97,6 +120,15 @@ class Toggle:
             else transform.autocast_dtype(self._device_type)
         )
 
+    def _refuse_other_trainer(self, model: torch.nn.Module) -> None:
+        taken_over = model is self._applied.model and model.logger is not self._logger
+        if taken_over and self._uses_fp8 and model.training:
+            raise ComposerExtError(
+                "This model was converted to FP8 by another Trainer's fp8_ckpt.",
+                "Without that Trainer, nothing would keep its scales and cached weights up to date.",
+                "Call `fit` on that Trainer again, or load this model's state dict into a new model.",
+            )
+
     def _wrap(self, method: str) -> None:
         """Composer's own amp_fp8 has one recipe and no bf16 autocast, and no event fires inside it."""
         model = self._applied.model
@@ -104,6 +136,7 @@ class Toggle:
 
         def within_autocast(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if method == "forward":
+                self._refuse_other_trainer(model)
                 self._applied.switch.on = self.on
             with self._applied.autocast(self._device_type, self._dtype(), model.training and method != "eval_forward"):
                 return original(model, *args, **kwargs)

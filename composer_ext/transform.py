@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from composer_ext.checkpointing.blocks import find_blocks
 from composer_ext.checkpointing.foreign import refuse_other_checkpoints, take_over_gradient_checkpointing
-from composer_ext.checkpointing.regions import choose_regions
+from composer_ext.checkpointing.regions import choose_regions, report_idle_options
 from composer_ext.checkpointing.route import Router
 from composer_ext.errors import ComposerExtError
 from composer_ext.fp8.backend import Backend, Switch
@@ -32,7 +32,9 @@ def transform(
     took_over = take_over_gradient_checkpointing(model)
     refuse_other_checkpoints(model)
     blocks = find_blocks(model, options.blocks)
-    choose_regions(blocks, options.checkpoint)  # A wrong selector stops us before the model has changed.
+    regions = choose_regions(blocks, options.checkpoint)  # A wrong selector stops us before the model has changed.
+    if options.budget is None:  # A plan may have no use for what was given, and may not be made yet.
+        report_idle_options(regions, len(blocks), options.checkpoint)
     backend = backend or load_backend(options, precision_config)
     conversion = convert(model, blocks, backend)
     applied = Applied(model, backend, blocks, conversion, options)

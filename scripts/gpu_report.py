@@ -47,7 +47,8 @@ def gpu_tests(seconds: float, on_gpu: bool) -> Section:
     files = [str(file) for file in sorted(ROOT.glob("tests/**/test_*.py")) if b"mark.gpu" in file.read_bytes()]
     with tempfile.TemporaryDirectory() as folder, Path(folder, "output").open("w+", errors="replace") as output:
         results = Path(folder, "results.xml")
-        command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", f"--junitxml={results}", *files]
+        command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", f"--junitxml={results}"]
+        command += ["--continue-on-collection-errors", *files]
         process = subprocess.Popen(command, cwd=ROOT, stdout=output, stderr=output)
         try:
             process.wait(seconds)
@@ -78,7 +79,7 @@ def comparison(yaml: str, facts: Facts, miniature: bool, seconds: float) -> Sect
     if not facts.devices or min(facts.capabilities) < (8, 9):
         only = ["bf16+ckpt" if facts.devices else "fp32+ckpt", "emulated-tensorwise+ckpt"]
     else:
-        only = ["bf16-compiled+ckpt", "t*-tensorwise+ckpt", "bf16+ckpt", "t*+ckpt", "*"]
+        only = ["bf16*+ckpt", "t*-tensorwise+ckpt", "t*+ckpt", "*"]
     overrides = [*_SETTINGS, *(_MINIATURE if miniature else _FULL_SIZE)]
     try:
         found = compare(yaml, overrides, steps=4 if miniature else 8, world_size=1, only=only, seconds=seconds)

@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 # Before torch loads: tests run side by side on few cores, and their tensors are tiny.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -24,6 +25,9 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 9):
             pytest.skip("needs a CUDA GPU with FP8 (compute capability 8.9 or later)")
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        if backend == "te" and not find_spec("transformer_engine"):
+            pytest.skip("Transformer Engine is not installed")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -63,8 +63,9 @@ class FP8Monitor(Callback):
 
     def after_backward(self, state: State, logger: Logger) -> None:
         self._stop_observing()  # The first microbatch stands for the batch.
-        losses = state.loss.values() if isinstance(state.loss, Mapping) else ensure_tuple(state.loss)
-        self._losses += [loss.detach().float().sum() for loss in losses]
+        # As Composer has it: `total` where there is one, and else the sum.
+        losses = state.loss.get("total", state.loss) if isinstance(state.loss, Mapping) else state.loss
+        self._losses += [loss.detach().float().sum() for loss in ensure_tuple(losses)]
 
     def after_train_batch(self, state: State, logger: Logger) -> None:
         if self._due(state):
@@ -75,6 +76,7 @@ class FP8Monitor(Callback):
         # fp16's gradient scaler overflows on purpose, and skips those steps itself.
         scaled = state.precision == Precision.AMP_FP16
         gradients = [local(p.grad) for p in parameters if p.grad is not None and not scaled]
+        gradients = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
         loss = torch.stack(self._losses).sum()
         norm = torch.nn.utils.get_total_norm(gradients).to(loss)
         bad = (~torch.stack([loss, norm]).isfinite()).int()
@@ -83,16 +85,19 @@ class FP8Monitor(Callback):
         if not (bad_loss or bad_gradient):
             self._skipped_in_a_row = 0
             return
-        self._respond(f"The {'loss' if bad_loss else 'gradient'} of batch {int(state.timestamp.batch)} is not finite.")
+        problem = f"The {'loss' if bad_loss else 'gradient'} of batch {int(state.timestamp.batch)} is not finite."
+        # Skipping the update does not undo what the forward wrote, as into BatchNorm's statistics.
+        spoiled = any(dist.all_gather_object(any(buffer.isnan().any() for buffer in state.model.buffers())))
+        self._respond(problem + " A buffer of the model has taken it in." * spoiled, self._skips and not spoiled)
         for parameter in parameters:
             parameter.grad = None  # Optimizers leave such a parameter and its state alone.
         logger.log_metrics({"fp8/skipped_batch": 1})
 
-    def _respond(self, problem: str) -> None:
+    def _respond(self, problem: str, skip: bool) -> None:
         toggle = self._algorithm.toggle if self._algorithm else None
         in_fp8 = toggle is not None and toggle.on
         self._skipped_in_a_row += 1
-        if not self._skips or self._skipped_in_a_row > _MOST_SKIPS_IN_A_ROW:
+        if not skip or self._skipped_in_a_row > _MOST_SKIPS_IN_A_ROW:
             raise ComposerExtError(
                 f"{problem} The run has stopped before the update, and has saved nothing since.",
                 "FP8 may have overflowed, or the run has diverged." if in_fp8 else "It has diverged without FP8.",

@@ -50,6 +50,8 @@ def _repeated(model: nn.Module) -> set[nn.Module]:
                 groups[type(child)].update(children)  # A list may mix kinds of block.
             elif sum(type(other) is type(child) for other in children) > 1:
                 groups[type(child)].add(child)
+    # Two models side by side, as a policy and its reference are, are no blocks.
+    within_models = [group for group in groups.values() if not all(map(_has_embedding, group))]
     if not groups:
         raise ComposerExtError(
             f"Found no repeated block in {type(model).__name__}.",
@@ -57,7 +59,7 @@ def _repeated(model: nn.Module) -> set[nn.Module]:
             "Name their class with `blocks: ClassName`.",
         )
     # Among equals the finer split wins: two towers of blocks hold the same parameters as the blocks do.
-    return max(groups.values(), key=lambda group: (_size(group), len(group)))
+    return max(within_models or groups.values(), key=lambda group: (_size(group), len(group)))
 
 
 def _size(group: set[nn.Module]) -> int:
@@ -70,6 +72,10 @@ def _is_list(module: nn.Module) -> bool:
 
 def _could_be_block(module: nn.Module) -> bool:
     return not _is_list(module) and any(_has_matrix(child) for child in module.children())
+
+
+def _has_embedding(module: nn.Module) -> bool:
+    return any(isinstance(inner, nn.Embedding) for inner in module.modules())
 
 
 def _has_matrix(module: nn.Module) -> bool:

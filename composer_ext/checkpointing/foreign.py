@@ -9,6 +9,7 @@ from composer_ext.checkpointing.call import Arguments
 from composer_ext.errors import ComposerExtError
 
 _WRAPPERS = {"CheckpointWrapper", "OffloadWrapper"}
+_WITHHELD_FROM = "fp8_ckpt_withheld_from"
 
 
 def take_over_gradient_checkpointing(model: nn.Module) -> bool:
@@ -34,22 +35,32 @@ def refuse_other_checkpoints(model: nn.Module) -> None:
         )
 
 
-def without_cache(module: nn.Module, arguments: Arguments) -> Arguments:
-    """Withhold a Hugging Face KV cache, to which a recompute would append a second time."""
-    if (caches := sys.modules.get("transformers.cache_utils")) is None:
-        return arguments
+def find_cache(module: nn.Module, arguments: Arguments) -> Any:
+    """The Hugging Face KV cache among the arguments, if any. One that lacks this module's entries is an error."""
+    caches = sys.modules.get("transformers.cache_utils")
+    values = (*arguments[0], *arguments[1].values()) if caches else ()
+    cache = next((value for value in values if caches and isinstance(value, caches.Cache)), None)
+    if id(module) in getattr(cache, _WITHHELD_FROM, ()):
+        raise _cache_needed()
+    return cache
 
-    def withheld(value: Any) -> Any:
-        if not isinstance(value, caches.Cache):
-            return value
-        index = next((inner.layer_idx for inner in module.modules() if hasattr(inner, "layer_idx")), None)
-        if index is not None and value.get_seq_length(index) > 0:
-            raise ComposerExtError(
-                "A block that fp8_ckpt checkpoints or compiles was given a filled KV cache during training.",
-                "A cache changes with every call, so the block's recompute would not see what its forward saw.",
-                "Pass no `past_key_values`, or set `checkpoint.targets: none` and `compile: false`.",
-            )
-        return None
 
+def withhold(cache: Any, module: nn.Module, arguments: Arguments) -> Arguments:
+    """A recompute would append to the cache a second time, and the cache would hold what the checkpoint frees."""
+    index = next((inner.layer_idx for inner in module.modules() if hasattr(inner, "layer_idx")), None)
+    if index is not None and cache.get_seq_length(index) > 0:
+        raise _cache_needed()
+    vars(cache).setdefault(_WITHHELD_FROM, set()).add(id(module))
     args, kwargs = arguments
-    return tuple(map(withheld, args)), {name: withheld(value) for name, value in kwargs.items()}
+    return (
+        tuple(None if value is cache else value for value in args),
+        {name: None if value is cache else value for name, value in kwargs.items()},
+    )
+
+
+def _cache_needed() -> ComposerExtError:
+    return ComposerExtError(
+        "In training, a block that fp8_ckpt checkpoints or compiles can't fill or read a KV cache.",
+        "A cache changes with every call, so the block's recompute would not see what its forward saw.",
+        "Pass no `past_key_values`, or set `checkpoint.targets: none` and `compile: false`.",
+    )

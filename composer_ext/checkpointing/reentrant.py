@@ -8,6 +8,7 @@ and of all weights when no input needs one, and it adds gradients up in another 
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -50,16 +51,19 @@ def run_reentrant(call: Call, checkpoint: Checkpoint, history: History, always_g
 
     def forward(anchor: Tensor) -> tuple[Tensor, ...]:
         with_graph = history.needs_graph or always_graph
-        with torch.set_grad_enabled(with_graph), saved_tensors_hooks(lambda tensor: None, _escaped):
+        saved: WeakSet[_NotSaved] = WeakSet()
+        with torch.set_grad_enabled(with_graph), saved_tensors_hooks(partial(_NotSaved, saved), _escaped):
             outputs, template = take_tensors(call.forward())
         templates.append(template)
         echoes.extend(positions.get(id(output)) for output in outputs)
         differentiable.extend(output.requires_grad or not with_graph for output in outputs)
-        history.needs_graph = any(
+        outputs = [output.detach() for output in outputs]
+        # With the outputs detached, only a tensor that left the module on the side still holds the graph.
+        history.needs_graph = len(saved) > 0 or any(
             output.is_floating_point() and echo is None and not needed
             for output, echo, needed in zip(outputs, echoes, differentiable, strict=True)
         )
-        return *(output.detach() for output in outputs), anchor.detach()
+        return *outputs, anchor.detach()
 
     def recompute(anchor: Tensor, *flat: Tensor) -> tuple[Tensor, ...]:
         history.awaits_backward = False
@@ -130,7 +134,14 @@ def _divert(edges: dict[int, list[Tensor]], gradients: Any, _: Any) -> tuple[Ten
     return tuple(None if index in edges else gradient for index, gradient in enumerate(gradients))
 
 
-def _escaped(_: None) -> NoReturn:
+class _NotSaved:
+    """Stands where the first forward's graph would have saved a tensor."""
+
+    def __init__(self, alive: WeakSet["_NotSaved"], tensor: Tensor) -> None:
+        alive.add(self)
+
+
+def _escaped(_: _NotSaved) -> NoReturn:
     raise ComposerExtError(
         "The loss depends on a tensor that left a checkpointed module other than as its output.",
         "The reentrant checkpoint would lose the gradient of a tensor that is stored in an attribute, a list or an "

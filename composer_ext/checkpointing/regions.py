@@ -1,12 +1,12 @@
 """Turn `checkpoint.targets` and `checkpoint.keep` into the modules to checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import nn
 
 from composer_ext.checkpointing.blocks import parts
-from composer_ext.errors import ComposerExtError, did_you_mean
+from composer_ext.errors import ComposerExtError, did_you_mean, warn
 from composer_ext.options import CheckpointOptions, Keep
 from composer_ext.selectors import select
 
@@ -44,13 +44,21 @@ def choose_regions(blocks: Mapping[str, nn.Module], options: CheckpointOptions) 
                         "Give them selectors that do not overlap, such as {block: first-8, ffn: range-8-24}.",
                     )
             regions.append(region)
-    if missing := options.kept - {region.keep for region in regions}:
-        raise ComposerExtError(
-            f"`keep: {missing.pop()}` applies to no checkpointed block.",
-            "Its selector and checkpoint.targets have no block in common.",
-            "Correct one of the two.",
-        )
     return regions
+
+
+def report_idle_options(regions: Sequence[Region], block_count: int, options: CheckpointOptions) -> None:
+    """Options that these regions leave with nothing to do."""
+    kept = {region.keep for region in regions if (region.part, region.keep) != ("ffn", "attention")}
+    idle = [f"keep: {keep}" for keep in options.kept - kept] + ["offload"] * (options.offload and not regions)
+    if idle:
+        raise ComposerExtError(
+            f"`{idle[0]}` applies to no checkpointed block.",
+            "checkpoint.targets selects nothing that it could act on.",
+            "Remove it, or select other blocks or parts.",
+        )
+    if options.activation_memory_budget is not None and len({region.block_index for region in regions}) == block_count:
+        warn("`activation_memory_budget` has no effect: it is for blocks that checkpoint.targets leaves alone.")
 
 
 def keep_by_block(options: CheckpointOptions, count: int) -> dict[int, Keep]:

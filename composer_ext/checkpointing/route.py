@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
 from composer_ext.checkpointing.call import Arguments, Call, Checkpoint
 from composer_ext.checkpointing.compiling import GraphBreak, compile_apart, memory_budget, never_eager
-from composer_ext.checkpointing.foreign import without_cache
+from composer_ext.checkpointing.foreign import find_cache, withhold
 from composer_ext.checkpointing.keep import Keeper, traced_contexts
 from composer_ext.checkpointing.reentrant import History, run_reentrant
 from composer_ext.checkpointing.regions import Region
@@ -91,7 +91,7 @@ class Route:
             return torch_checkpoint(run, args, kwargs, use_reentrant=False, **contexts)
 
         def entry(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if not torch.is_grad_enabled():
+            if torch.compiler.is_compiling() and not torch.is_grad_enabled():
                 return forward(module, *args, **kwargs)
             if torch.compiler.is_compiling() and traceable and part != "block":
                 return traced(module, *args, **kwargs)
@@ -110,7 +110,10 @@ class Route:
                 self._compiled_with_checkpoint = compile_apart(traced, {**keywords, "fullgraph": True})
 
     def _call(self, module: nn.Module, arguments: Arguments) -> Any:
-        args, kwargs = arguments = without_cache(module, arguments)
+        cache = find_cache(module, arguments)
+        if not torch.is_grad_enabled() or (cache is not None and not module.training):
+            return self._forward(module, *arguments[0], **arguments[1])
+        args, kwargs = arguments = arguments if cache is None else withhold(cache, module, arguments)
         if self._compiled is None:
             return self._checkpointed(module, self._forward, arguments)
         if self._router.observed:

@@ -21,6 +21,8 @@ class Switch:
     """Whether FP8 is on. Layers read it as they run, so a toggle replaces nothing."""
 
     on: bool = True
+    # Set by a layer that has run in FP8 outside the compiler, which allows no such side effect.
+    reached: bool = False
 
 
 class Backend:
@@ -51,6 +53,10 @@ class Backend:
     def checkpoint(self, module: nn.Module, function: Callable[..., Any], *tensors: Tensor, reentrant: bool) -> Any:
         """Run `function`, which runs `module`, now and once more during backward."""
         return torch.utils.checkpoint.checkpoint(function, *tensors, use_reentrant=reentrant)
+
+    def caches_weights(self, layers: Mapping[str, nn.Module]) -> bool:
+        """Whether `cache_weights` takes effect, now that the model is sharded or not."""
+        return False
 
     def start_step(self) -> None:
         """The weights may have changed."""

@@ -122,6 +122,10 @@ class TEBackend(Backend):
             context_fn=lambda: (nullcontext(), self._autocast(enabled=False)),
         )
 
+    def caches_weights(self, layers: Mapping[str, nn.Module]) -> bool:
+        # Recent releases hold no FP8 weight under FSDP2, since it would stay whole on every rank.
+        return self.options.cache_weights and not any(getattr(layer, "is_fsdp2", False) for layer in layers.values())
+
     def start_step(self) -> None:
         self._step += 1
 
@@ -160,7 +164,9 @@ class TEBackend(Backend):
                 "The model checkpoints it through torch's own checkpoint, which does not restore TE's FP8 state.",
                 "Turn the model's own checkpointing off, and choose what to recompute with `checkpoint.targets`.",
             )
-        return enabled and layer.training and x.numel() > 0
+        enabled = enabled and layer.training and x.numel() > 0
+        self.switch.reached |= enabled
+        return enabled
 
     def _must_quantize(self, layer: nn.Module) -> bool | None:
         """TE's `is_first_microbatch`. Kept for each layer, since a layer may sit out a step's first microbatch."""

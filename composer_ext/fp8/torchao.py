@@ -27,6 +27,8 @@ class TorchaoLinear(Float8Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         if self.training and self.switch.on and input.numel():
+            if not torch.compiler.is_compiling():
+                self.switch.reached = True
             return call_padded(partial(Float8Linear.forward, self), input, self.tile)
         weight: Any = self.weight
         return F.linear(input, weight.to_original_precision() if self.gathered_in_fp8 else weight, self.bias)

@@ -59,7 +59,7 @@ class Estimator:
         self._resident = {
             WEIGHTS: self.weights.sharded + sum(buffer.nbytes for buffer in job.model.buffers()),
             STATE: int(state),
-            COPIES: cached_weight_bytes(tracer.layers) if options.fp8.cache_weights else 0,
+            COPIES: cached_weight_bytes(tracer.layers) if tracer.caches_weights else 0,
             BUFFERS: self.weights.trainable if self._ddp else 0,  # DDP's buckets.
         }
 

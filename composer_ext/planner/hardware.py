@@ -55,7 +55,7 @@ def for_gpu(gpu: GPU, ranks: int) -> Hardware:
         fp8_flops=(gpu.fp8_tflops or gpu.bf16_tflops) * 1e12 * _MATMUL_SHARE,
         memory_rate=gpu.bandwidth_gbs * 1e9 * _MEMORY_SHARE,
         link_rate=(link if ranks <= GPUS_A_NODE else min(link, _BETWEEN_NODES)) * 1e9 * _LINK_SHARE,
-        link_latency=2e-5,
+        link_latency=5e-5,
         operation_overhead=3e-6,
         reserve=0.1,
     )

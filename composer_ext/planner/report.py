@@ -67,7 +67,7 @@ def as_json(job: Job, budget: int, estimate: Estimate) -> dict[str, Any]:
         "peak_bytes": estimate.peak,
         "reserve_bytes": reserve,
         "fits": estimate.peak + reserve <= budget,
-        "bytes_by_kind": estimate.by_kind,
+        "bytes_by_kind": {KINDS[kind]: size for kind, size in estimate.by_kind.items()},
         "recompute_fraction": estimate.recompute_fraction,
         "estimated_exposed_seconds": estimate.exposed_seconds,
         "estimated_step_seconds": estimate.step_seconds,

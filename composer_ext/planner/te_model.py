@@ -1,7 +1,7 @@
 """What Transformer Engine's layers allocate and keep, without importing it. Its kernels can't run on fake tensors."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -28,6 +28,9 @@ class ModelledTE(Backend):
     def __init__(self, options: FP8Options, fsdp2: bool) -> None:
         super().__init__(options)
         self.keeps_weights = not (fsdp2 and _te_version() >= _REQUANTIZES_UNDER_FSDP2)
+
+    def caches_weights(self, layers: Mapping[str, nn.Module]) -> bool:
+        return self.options.cache_weights and self.keeps_weights
 
     def convert(self, layer: nn.Linear) -> nn.Module:
         converted = _Linear(layer.in_features, layer.out_features, bias=False, device="meta")
@@ -77,7 +80,7 @@ class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, backend: ModelledTE) -> Tensor:
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
-        cached, keeps = backend.options.cache_weights, backend.keeps_weights
+        cached, keeps = backend.caches_weights({}), backend.keeps_weights
         by_rows, by_columns = backend.quantize(x, 1), backend.quantize(x, int(weight.requires_grad))
         weights = [] if cached else backend.quantize(weight, 2 if keeps else 1)
         ctx.save_for_backward(*by_columns, *(weights if keeps else ()), weight)

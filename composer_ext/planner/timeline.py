@@ -11,7 +11,18 @@ ROOT = ""
 TRACED = ACTIVATIONS, COPIES, LOSS = "activations", "weight copies (16-bit, FP8)", "logits and loss"
 WEIGHTS, GRADIENTS, STATE, STEP = "parameters", "gradients", "optimizer state", "optimizer step"
 GATHERED, BUFFERS = "gathered weights", "gather and scatter buffers"
-KINDS = (WEIGHTS, GRADIENTS, STATE, STEP, COPIES, ACTIVATIONS, LOSS, GATHERED, BUFFERS)
+# Each kind of memory as it is printed, and as `--json` names it.
+KINDS = {
+    WEIGHTS: "parameters",
+    GRADIENTS: "gradients",
+    STATE: "optimizer_state",
+    STEP: "optimizer_step",
+    COPIES: "weight_copies",
+    ACTIVATIONS: "activations",
+    LOSS: "loss",
+    GATHERED: "gathered_weights",
+    BUFFERS: "communication_buffers",
+}
 
 Event = Literal["forward_start", "forward_end", "backward_start", "backward_end", "gradient"]
 

@@ -88,6 +88,9 @@ def _join_ranks(config: RunConfig) -> Device:
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = ",".join(
             filter(None, dict.fromkeys([*allocator, *os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "").split(",")]))
         )
+        if torch.cuda.is_initialized():
+            # Importing TE beside flash-attn starts CUDA, which has then read the variable. No public call repeats that.
+            torch.cuda.memory._set_allocator_settings(os.environ["PYTORCH_CUDA_ALLOC_CONF"])
     if config.cuda_load_lazy:
         os.environ["CUDA_MODULE_LOADING"] = "LAZY"
     if "GROUP_RANK" in os.environ:  # torchrun's name for it.

@@ -1,7 +1,6 @@
 """Small models and a training loop for the optimizer's tests."""
 
 import torch
-import transformers
 from torch import nn
 from torch.nn import functional
 
@@ -54,6 +53,8 @@ class Decoder(nn.Module):
 
 
 def hugging_face(kind, **settings):
+    import transformers
+
     torch.manual_seed(0)
     sizes = {"hidden_size": 24, "num_attention_heads": 4, "num_hidden_layers": 1, "vocab_size": VOCABULARY}
     config = transformers.AutoConfig.for_model(kind, **sizes | {"pad_token_id": None} | settings)

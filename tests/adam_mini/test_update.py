@@ -2,7 +2,6 @@ import copy
 
 import pytest
 import torch
-from adam_mini import Adam_mini
 from torch import nn
 
 from composer_ext import AdamMini, ComposerExtError
@@ -13,6 +12,8 @@ from tests.memory import peak_bytes
 @pytest.mark.parametrize("whole_v", [False, True])
 @pytest.mark.parametrize("settings", [{"num_key_value_heads": 4}, {"num_key_value_heads": 2, "mlp_bias": True}])
 def test_matches_the_authors_package_on_a_llama(settings, whole_v):
+    from adam_mini import Adam_mini  # Here, since a machine that runs only the GPU test need not have it.
+
     model = hugging_face("llama", intermediate_size=40, num_hidden_layers=2, **settings)
     start, theirs = copy.deepcopy(model), copy.deepcopy(model)
     heads = {"dim": 24, "n_heads": 4, "n_kv_heads": settings["num_key_value_heads"]}

@@ -1,7 +1,5 @@
 """Real FP8 kernels. TE's are tried where it is installed."""
 
-from importlib.util import find_spec
-
 import pytest
 import torch
 
@@ -14,8 +12,6 @@ NUMERICS = [("torchao", "tensorwise"), ("torchao", "rowwise"), ("te", "tensorwis
 
 
 def run(backend, recipe, callbacks=(), **settings):
-    if backend == "te" and not find_spec("transformer_engine"):
-        pytest.skip("Transformer Engine is not installed")
     # 2 x 13 tokens, so that padding is needed. At this length attention's backward is deterministic.
     keywords = {"device": "gpu", "train_dataloader": loader(length=13), "callbacks": list(callbacks)}
     return train(algorithm(backend, recipe, **settings), Tiny(width=128), **keywords)

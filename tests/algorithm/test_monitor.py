@@ -8,6 +8,7 @@ from composer_ext import ComposerExtError, FP8Monitor
 from composer_ext.callbacks import fp8_monitor
 from composer_ext.errors import ComposerExtWarning
 from composer_ext.fp8.range_loss import count_lost
+from tests.awkward import Normed
 from tests.ranks import run_ranks
 from tests.resuming import InFP8
 from tests.tiny import QUICK_COMPILE, Tiny, algorithm, assert_identical, tokens, train
@@ -36,6 +37,38 @@ def test_a_planted_underflow_is_named_and_watching_changes_nothing(settings, cap
     # A compiled block runs eagerly while it is watched, and rounds differently there.
     unwatched = train(algorithm(**settings), model(), **keywords)
     torch.testing.assert_close(weights, unwatched, rtol=0, atol=2e-3 if "compile" in settings else 0)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_underflow_in_an_input_and_in_a_gradient_is_named(reentrant):
+    model, outlier = Tiny(), torch.ones(32).index_fill(0, torch.tensor(0), 1e12)
+    model.model.blocks[0].norm_2.bias.data[0] = 1e6
+    model.model.blocks[2].attn.register_forward_hook(
+        lambda module, args, output: output * outlier - (output * outlier).detach()
+    )
+    log = logged(algorithm(reentrant=reentrant), model, max_duration="1ba")[1]
+    assert log["fp8/most_flushed/model.blocks.0.ffn.0/input"][0] > 0.8
+    assert log["fp8/most_flushed/model.blocks.2.attn.out/gradient"][0] > 0.9
+
+
+def test_a_nan_beside_the_total_loss_and_sparse_gradients_are_fine():
+    class Reports(Tiny):
+        def loss(self, outputs, batch):
+            return {"total": super().loss(outputs, batch), "rare": torch.tensor(torch.nan)}
+
+    def run(**keywords):
+        model = Reports()
+        model.model.embed = torch.nn.Embedding(48, 32, sparse=True)
+        return train(algorithm("none"), model, optimizers=torch.optim.SGD(model.parameters(), lr=0.1), **keywords)
+
+    assert_identical(run(callbacks=FP8Monitor()), run())
+
+
+def test_a_batch_that_spoilt_a_buffer_is_not_skipped():
+    model = Tiny(block=Normed)
+    model.model.embed.register_forward_hook(lambda module, args, output: output * torch.nan)
+    with pytest.raises(ComposerExtError, match="A buffer of the model"):
+        train(algorithm(), model, callbacks=FP8Monitor(on_nonfinite="skip"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])

@@ -14,6 +14,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from composer_ext import ComposerExtError, FP8Checkpointing
 from composer_ext.checkpointing.blocks import find_blocks, parts
 from composer_ext.config.inherit import inherit
+from composer_ext.errors import ComposerExtWarning
 from composer_ext.options import Options
 from composer_ext.transform import transform
 from tests.awkward import llama, net, train_hugging_face
@@ -53,12 +54,19 @@ def test_the_table_says_what_took_effect(capsys):
         ({"targets": {"block": "first-2", "ffn": "last-2"}}, "Block 1 would be checkpointed twice"),
         ({"targets": {"fnn": "all"}}, "Did you mean `ffn`"),
         ({"targets": 0, "keep": {"attention": 1}}, "applies to no checkpointed block"),
+        ({"targets": {"ffn": "all"}, "keep": "attention"}, "applies to no checkpointed block"),
+        ({"targets": {"block": "none"}, "offload": True}, "`offload` applies to no"),
         ({"keep": {"attention": "all", "matmuls": 1}}, "selected twice"),
     ],
 )
 def test_a_setting_that_would_do_nothing_or_too_much_is_an_error(settings, message):
     with pytest.raises(ComposerExtError, match=message):
         trainer(algorithm(**settings))
+
+
+def test_the_compilers_memory_budget_with_every_block_checkpointed_is_reported():
+    with pytest.warns(ComposerExtWarning, match="`activation_memory_budget` has no effect"):
+        trainer(algorithm(compile=True, activation_memory_budget=0.5)).close()
 
 
 def test_a_block_wrapped_twice_is_an_error():
@@ -103,8 +111,12 @@ def test_generation_still_has_its_cache_and_a_filled_one_in_training_is_refused(
     with torch.no_grad():
         cache = model.model(tokens(1), use_cache=True).past_key_values
     assert cache.get_seq_length() == 17
-    with pytest.raises(ComposerExtError, match="filled KV cache"):
+    with pytest.raises(ComposerExtError, match="KV cache"):
         model.model(tokens(1), past_key_values=cache)
+    unfilled = model.model(tokens(1), use_cache=True).past_key_values
+    with torch.no_grad(), pytest.raises(ComposerExtError, match="KV cache"):
+        model.model(tokens(1), past_key_values=unfilled)
+    assert model.eval().model(tokens(1), use_cache=True).past_key_values.get_seq_length() == 17
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -119,15 +131,17 @@ def test_a_block_that_overwrites_its_input_is_refused(reentrant, offload):
         train(algorithm("none", reentrant=reentrant, offload=offload), Tiny(block=Overwrites))
 
 
-def test_a_loss_that_leaves_a_block_on_the_side_is_exact_or_when_reentrant_refused():
+@pytest.mark.parametrize("warm_up", [0, 3])
+def test_a_loss_that_leaves_a_block_on_the_side_is_exact_or_when_reentrant_refused(warm_up):
     class Balances(Block):
         def forward(self, x):
             self.balance = self.ffn(x).square().mean()
             return super().forward(x)
 
     def run_blocks(self, x):
+        self.calls = getattr(self, "calls", 0) + 1
         for block in self.blocks:
-            x = block(x) * (1 + block.balance)
+            x = block(x) * (1 + block.balance if self.calls > warm_up else 1)
         return x
 
     def run(algorithms):
@@ -136,6 +150,27 @@ def test_a_loss_that_leaves_a_block_on_the_side_is_exact_or_when_reentrant_refus
     assert_identical(run(algorithm("none")), run(None))
     with pytest.raises(ComposerExtError, match="other than as its output"):
         run(algorithm("none", reentrant=True))
+
+
+def test_a_converted_model_is_not_trained_by_another_trainer():
+    model = Tiny()
+    train(algorithm(), model, max_duration="1ba")
+    with pytest.raises(ComposerExtError, match="another Trainer"):
+        train(None, model)
+
+
+def test_layers_that_are_never_called_are_reported():
+    class Bypasses(Block):
+        def forward(self, x):
+            return x @ self.attn.out.weight
+
+    with pytest.warns(ComposerExtWarning, match="No layer has run in FP8"):
+        train(algorithm(), Tiny(block=Bypasses), max_duration="1ba")
+
+
+def test_the_trainers_compile_config_is_reported():
+    with pytest.warns(ComposerExtWarning, match="does not reach checkpointed blocks"):
+        train(algorithm("none"), compile_config={"backend": "eager"}, max_duration="1ba")
 
 
 def test_a_copy_of_the_model_runs_its_own_weights():
@@ -155,6 +190,8 @@ def test_blocks_are_found_and_their_parts_named():
     assert list(blocks) == [f"model.model.layers.{index}" for index in range(3)]
     block = blocks["model.model.layers.0"]
     assert parts(block)["attn"] is block.self_attn and parts(block)["ffn"] is block.mlp
+    pair = nn.ModuleDict({"policy": Tiny(depth=2).model, "reference": Tiny(depth=2).model})
+    assert [type(block) for block in find_blocks(pair).values()] == [Block] * 4
     assert list(find_blocks(Tiny(depth=1))) == ["model.blocks.0"]
     assert list(find_blocks(nn.Sequential(nn.Embedding(4, 16), Block(16, 0), Block(16, 0)))) == ["1", "2"]
     assert list(find_blocks(Tiny(depth=1), "Attention")) == ["model.blocks.0.attn"]

@@ -29,9 +29,15 @@ def test_fp8_runs_from_start_to_stop_and_never_in_eval(start, stop):
     assert spy.eval == [False, False]
 
 
-def test_a_start_beyond_the_run_is_reported():
-    with pytest.warns(ComposerExtWarning, match="will not turn on"):
-        assert_identical(train(algorithm(fp8={"start": "4ba"})), train(None))
+@pytest.mark.parametrize(("start", "message"), [("4ba", "will not turn on"), ("1ep", "no batch ran in FP8")])
+def test_a_start_beyond_the_run_is_reported(start, message):
+    with pytest.warns(ComposerExtWarning, match=message):
+        assert_identical(train(algorithm(fp8={"start": start})), train(None))
+
+
+def test_a_time_in_tokens_is_refused_where_none_is_counted():
+    with pytest.raises(ComposerExtError, match="would never come"):
+        train(algorithm(fp8={"stop": "10tok"}))
 
 
 def test_setting_amp_fp8_is_refused_where_it_would_do_nothing():

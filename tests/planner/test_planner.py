@@ -167,7 +167,9 @@ def test_sixteen_bit_and_fp8_copies_are_counted():
     assert by_kind(gpu="h100")[COPIES] == pytest.approx(2 * matrices, rel=0.03)
     assert by_kind(TE, gpu="h100")[COPIES] == pytest.approx(2 * matrices, rel=0.03)
     assert by_kind(TE, FSDP, **ON_GPUS)[COPIES] == 0
-    assert by_kind(TE, FSDP, f"{OPTION}fp8.cache_weights=true", **ON_GPUS)[COPIES] == 2 * matrices
+    assert by_kind(TE, FSDP, f"{OPTION}fp8.cache_weights=true", **ON_GPUS)[COPIES] == 0
+    cached = by_kind(TE, f"{OPTION}fp8.cache_weights=true", gpu="h100", targets="all")
+    assert cached[COPIES] == pytest.approx(2 * matrices, rel=0.03)
 
 
 def test_the_steps_outside_the_fp8_schedule_must_fit_too():

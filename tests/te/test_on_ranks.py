@@ -5,6 +5,7 @@ import pytest
 from tests.sharding.exactness import MODES, jobs_in_their_trainers, ours
 from tests.sharding.jobs import gap, on_ranks, train
 from tests.te_harness import CALLS
+from tests.te_harness.extension import VERSION
 
 
 def counted(yaml):
@@ -29,6 +30,18 @@ def test_under_our_sharding_checkpointing_and_resuming_change_no_bit(recipe, tmp
         assert gap(runs[key][0], plain) == 0, key
         assert runs[key][1] == 8 * 4 * 4, key
     assert gap(runs["resumed"], plain) == 0
+
+
+def weight_casts_and_warnings(yaml):
+    before = CALLS["weight_cast"]
+    said = train(yaml).warnings
+    return CALLS["weight_cast"] - before, sum("cache_weights" in message for message in said)
+
+
+def test_cached_weights_are_quantized_once_a_step_or_a_warning_says_that_they_are_not():
+    yaml = ours({"backend": "te", "recipe": "delayed", "cache_weights": True}, {})
+    casts, warned = on_ranks(2, {"cached": (weight_casts_and_warnings, yaml)})["cached"]
+    assert (casts == 8 * 2, warned) == ((True, 0) if VERSION < (2, 0) else (False, 1))
 
 
 @pytest.mark.parametrize("wrapper", ["DDP", "FSDP2", "FSDP1"])

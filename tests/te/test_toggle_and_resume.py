@@ -166,3 +166,17 @@ def test_precision_config_means_the_delayed_recipe_with_its_settings():
     fp8_ckpt.precision_config = {"amax_history_length": 4}
     with pytest.raises(ComposerExtError, match="amax_history_len`"):
         trainer(fp8_ckpt)
+
+
+def test_the_trainers_own_precision_config_may_name_its_format():
+    fp8_ckpt = FP8Checkpointing(check=False)
+    train(fp8_ckpt, max_duration="1ba", precision_config={"fp8_format": "E4M3"})
+    assert fp8_ckpt.applied.backend.recipe.fp8_format == recipes.Format.E4M3
+
+
+def test_a_precision_given_to_fit_is_reported(recipe):
+    run = trainer(algorithm("te", recipe), max_duration="1ba")
+    with pytest.warns(ComposerExtWarning, match="FP8 is off"):
+        run.fit(precision="amp_bf16")
+    run.close()
+    assert CALLS["fp8_gemm"] == 0

@@ -130,6 +130,15 @@ def test_keys_reach_the_trainer_the_loggers_and_cuda(monkeypatch):
     assert os.environ["PYTORCH_CUDA_ALLOC_CONF"] == allocator
 
 
+def test_the_allocator_is_told_where_an_import_has_started_cuda_already(monkeypatch):
+    told = []
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "")
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: not told)
+    monkeypatch.setattr(torch.cuda.memory, "_set_allocator_settings", told.append)
+    build_trainer(small())
+    assert told == ["expandable_segments:True"]
+
+
 def test_the_profiler_writes_a_trace():
     run(small("profiler={schedule: {active: 1}, json_trace_handler: {folder: traces}, sys_prof_cpu: false}"))
     assert list(Path("traces").glob("*.json"))
