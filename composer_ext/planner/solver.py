@@ -16,6 +16,7 @@ Floats = NDArray[np.float64]
 
 _BEAM = 64
 _PRICES_A_ROUND, _ROUNDS = 12, 5
+_BEST_PRICE = -_PRICES_A_ROUND // 2
 
 
 class Stage(NamedTuple):
@@ -104,25 +105,44 @@ class _Search:
             centre, spread = prices[-1][bounds.argmax()], prices[-1][1] / prices[-1][0]
         return np.concatenate(prices), np.concatenate(relaxed, axis=2)
 
+    def _bound(self, index: int, state: Integers, room: Integers) -> Floats:
+        """The least that the earlier stages can cost, by the tightest price. `state` is sorted."""
+        bound = np.empty(len(state))
+        states, starts = np.unique(state, return_index=True)
+        for each, span in zip(states, map(slice, starts, [*starts[1:], None]), strict=False):
+            bound[span] = (self.relaxed[index, each, :, None] - self.prices[:, None] * room[span]).max(axis=0)
+        return bound
+
+    def _affordable(self, index: int, slack: float) -> Integers:
+        """The usable edges, less those that would raise any label's bound by more than the `slack` that it has."""
+        stage, edges = self.stages[index], self.usable[index]
+        if slack == np.inf:
+            return edges
+        earlier, later = self.relaxed[index : index + 2, :, _BEST_PRICE]
+        priced = stage.cost[edges] + stage.kept[edges] * self.prices[_BEST_PRICE]
+        return edges[earlier[stage.before[edges]] + priced - later[stage.after[edges]] < slack]
+
     def run(self, beam: int | None = None, below: float = np.inf) -> list[int] | None:
         """The cheapest path that costs less than `below`. With a `beam`, only a good one."""
         state = np.arange(self.states)
         need, cost = np.full(self.states, -(2**62)), np.zeros(self.states, np.int64)
-        trail = []
+        slack, trail = np.full(1, np.inf), []
         for index in reversed(range(len(self.stages))):
             stage = self.stages[index]
-            parent, edge = _extensions(state, stage.after, self.usable[index])
+            parent, edge = _extensions(state, stage.after, self._affordable(index, slack.max()))
             state, cost = stage.before[edge], cost[parent] + stage.cost[edge]
             need = np.maximum(stage.need[edge], stage.kept[edge] + need[parent])
-            live = np.flatnonzero(need + self.least_kept[index][state] <= self.budget)
+            # The best price alone drops most labels, before they are sorted and tried at every price.
+            relaxed = self.relaxed[index, :, _BEST_PRICE][state] - (self.budget - need) * self.prices[_BEST_PRICE]
+            slack = below - cost - relaxed
+            live = np.flatnonzero((need + self.least_kept[index][state] <= self.budget) & (slack > 0.5))
             live = live[_undominated(state[live], need[live], cost[live], edge[live])]
-            room = (self.budget - need[live])[:, None]
-            bound = cost[live] + (self.relaxed[index, state[live]] - room * self.prices).max(axis=1)
+            bound = cost[live] + self._bound(index, state[live], self.budget - need[live])
             # Costs are whole numbers, so half a unit absorbs the bound's rounding.
-            live = live[np.argsort(bound, kind="stable")[: np.count_nonzero(bound < below - 0.5)][:beam]]
+            live = live[np.argsort(bound, kind="stable")[:beam] if beam else bound < below - 0.5]
             if not len(live):
                 return None
-            state, need, cost = state[live], need[live], cost[live]
+            state, need, cost, slack = state[live], need[live], cost[live], slack[live]
             trail.append((parent[live], edge[live]))
         label, path = int(cost.argmin()), []
         for parent, edge in reversed(trail):
@@ -141,7 +161,7 @@ def _extensions(state: Integers, after: Integers, edges: Integers) -> tuple[Inte
 
 def _undominated(state: Integers, need: Integers, cost: Integers, edge: Integers) -> Integers:
     """Ties go to the lowest edge, which keeps equal choices next to each other in the path."""
-    order = np.lexsort((edge, cost, need, state))
+    order = np.lexsort((cost * (edge.max(initial=0) + 1) + edge, need + state * (2 * np.abs(need).max(initial=0) + 1)))
     # Each state's costs are moved below all earlier ones, so that one running minimum serves every state.
     shifted = cost[order] - state[order] * (2 * np.abs(cost).max(initial=0) + 1)
     return order[np.diff(np.minimum.accumulate(shifted), prepend=2**62) < 0]
