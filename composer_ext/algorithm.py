@@ -122,7 +122,7 @@ class FP8Checkpointing(Algorithm):
         if self.budget:
             rows["Budget"] = self.budget.describe()
         if describe := getattr(self.applied.model, "describe", None):
-            rows |= describe()
+            rows |= {name.capitalize(): text for name, text in describe().items()}
         if not state.fsdp_enabled and (self._given.fsdp_units or self._given.fsdp_reshard):
             warn("`fsdp_units` and `fsdp_reshard` have no effect: this run is not sharded.")
         gathers = any(getattr(layer, "gathered_in_fp8", False) for layer in self.applied.layers.values())

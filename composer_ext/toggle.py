@@ -88,8 +88,10 @@ class Toggle:
 
     def describe(self) -> str:
         around = {torch.bfloat16: "bf16", torch.float16: "fp16", None: "fp32"}[self._dtype()]
-        text = f"{self._state.precision.value}: what is not FP8 runs in {around}" if self._uses_fp8 else around
-        return text + " (as always on a CPU)" * (self._device_type == "cpu") + "; eval has no FP8" * self._uses_fp8
+        around += " (as always on a CPU)" * (self._device_type == "cpu")
+        if not self._uses_fp8:
+            return around
+        return f"{self._state.precision.value}; " * self._uses_te + f"what is not FP8 runs in {around}; eval has no FP8"
 
     def state_dict(self) -> dict[str, bool]:
         return {"on": self.on, "scheduled": self._scheduled, "abandoned": self._abandoned}

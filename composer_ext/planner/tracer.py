@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from composer_ext.errors import ComposerExtError
 from composer_ext.fp8.convert import load_backend
@@ -184,4 +185,5 @@ def tensor_bytes(values: Iterable[Any]) -> int:
 
 def _backward(loss: Any) -> None:
     if losses := [leaf.mean() for leaf in tree_flatten(loss)[0] if leaf.requires_grad]:
-        torch.autograd.backward(losses)  # Tensor.backward would leave AsOnCuda, which a recompute needs.
+        # From edges: given tensors, backward would leave AsOnCuda, which a recompute needs.
+        torch.autograd.backward([get_gradient_edge(loss) for loss in losses], list(map(torch.ones_like, losses)))
