@@ -49,14 +49,16 @@ def choose_regions(blocks: Mapping[str, nn.Module], options: CheckpointOptions) 
 
 def report_idle_options(regions: Sequence[Region], block_count: int, options: CheckpointOptions) -> None:
     """Options that these regions leave with nothing to do."""
-    kept = {region.keep for region in regions if (region.part, region.keep) != ("ffn", "attention")}
-    idle = [f"keep: {keep}" for keep in options.kept - kept] + ["offload"] * (options.offload and not regions)
-    if idle:
+    if missing := options.kept - {region.keep for region in regions}:
         raise ComposerExtError(
-            f"`{idle[0]}` applies to no checkpointed block.",
-            "checkpoint.targets selects nothing that it could act on.",
-            "Remove it, or select other blocks or parts.",
+            f"`keep: {missing.pop()}` applies to no checkpointed block.",
+            "Its selector and checkpoint.targets have no block in common.",
+            "Correct one of the two.",
         )
+    if {region.part for region in regions if region.keep == "attention"} == {"ffn"}:
+        warn("`keep: attention` has no effect: where it applies, only `ffn` is checkpointed.")
+    if options.offload and not regions:
+        warn("`offload` has no effect: checkpoint.targets selects nothing.")
     if options.activation_memory_budget is not None and len({region.block_index for region in regions}) == block_count:
         warn("`activation_memory_budget` has no effect: it is for blocks that checkpoint.targets leaves alone.")
 

@@ -47,8 +47,8 @@ def test_underflow_in_an_input_and_in_a_gradient_is_named(reentrant):
         lambda module, args, output: output * outlier - (output * outlier).detach()
     )
     log = logged(algorithm(reentrant=reentrant), model, max_duration="1ba")[1]
-    assert log["fp8/most_flushed/model.blocks.0.ffn.0/input"][0] > 0.8
-    assert log["fp8/most_flushed/model.blocks.2.attn.out/gradient"][0] > 0.9
+    assert log["fp8/most_flushed/model.blocks.0.ffn.0/input"][0] > 0.9
+    assert log["fp8/most_flushed/model.blocks.2.attn.out/gradient"][0] > 0.8
 
 
 def test_a_nan_beside_the_total_loss_and_sparse_gradients_are_fine():

@@ -54,8 +54,6 @@ def test_the_table_says_what_took_effect(capsys):
         ({"targets": {"block": "first-2", "ffn": "last-2"}}, "Block 1 would be checkpointed twice"),
         ({"targets": {"fnn": "all"}}, "Did you mean `ffn`"),
         ({"targets": 0, "keep": {"attention": 1}}, "applies to no checkpointed block"),
-        ({"targets": {"ffn": "all"}, "keep": "attention"}, "applies to no checkpointed block"),
-        ({"targets": {"block": "none"}, "offload": True}, "`offload` applies to no"),
         ({"keep": {"attention": "all", "matmuls": 1}}, "selected twice"),
     ],
 )
@@ -64,9 +62,17 @@ def test_a_setting_that_would_do_nothing_or_too_much_is_an_error(settings, messa
         trainer(algorithm(**settings))
 
 
-def test_the_compilers_memory_budget_with_every_block_checkpointed_is_reported():
-    with pytest.warns(ComposerExtWarning, match="`activation_memory_budget` has no effect"):
-        trainer(algorithm(compile=True, activation_memory_budget=0.5)).close()
+@pytest.mark.parametrize(
+    ("settings", "option"),
+    [
+        ({"compile": True, "activation_memory_budget": 0.5}, "activation_memory_budget"),
+        ({"targets": {"ffn": "all"}, "keep": "attention"}, "keep: attention"),
+        ({"targets": {"block": "none"}, "offload": True}, "offload"),
+    ],
+)
+def test_an_option_that_the_targets_leave_idle_is_reported(settings, option):
+    with pytest.warns(ComposerExtWarning, match=f"`{option}` has no effect"):
+        trainer(algorithm(**settings)).close()
 
 
 def test_a_block_wrapped_twice_is_an_error():
