@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ from composer_ext.errors import ComposerExtError
 __all__ = ["GraphBreak", "compile_apart", "memory_budget", "never_eager"]
 
 _MOST_GRAPHS = 32
+# A code object owns its Dynamo cache, and freeing one can crash Dynamo (pytorch#140998). They hold no weights.
+_NEVER_FREED: list[CodeType] = []
 
 
 def compile_apart(function: Callable[..., Any], keywords: Mapping[str, Any]) -> Callable[..., Any]:
@@ -33,6 +35,7 @@ def compile_apart(function: Callable[..., Any], keywords: Mapping[str, Any]) -> 
         return function(*args, **kwargs)
 
     own = FunctionType(block.__code__.replace(), globals(), closure=block.__closure__)
+    _NEVER_FREED.append(own.__code__)
     # With torch's own random numbers, a block draws the same dropout whether it runs compiled or eagerly.
     return inductor.patch(fallback_random=True)(torch.compile(own, **with_onednn(keywords)))  # type: ignore[attr-defined]
 

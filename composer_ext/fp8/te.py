@@ -111,7 +111,7 @@ class TEBackend(Backend):
 
     def checkpoint(self, module: nn.Module, function: Callable[..., Any], *tensors: Tensor, reentrant: bool) -> Any:
         # TE hands a module with no TE layer to torch's checkpoint, but never a plain function like this one.
-        if not (self.delayed and FP8GlobalStateManager.is_fp8_enabled()):
+        if not (self.delayed and self._enabled()):
             return te.checkpoint(function, *tensors, use_reentrant=reentrant)
         layers = [layer for layer in module.modules() if self.is_native(layer)]
         return te.checkpoint(
@@ -153,12 +153,16 @@ class TEBackend(Backend):
             return te.autocast(enabled=enabled, recipe=self.recipe)
         return te.fp8_autocast(enabled=enabled, fp8_recipe=self.recipe)  # Before TE 2.9.
 
+    def _enabled(self) -> bool:
+        if _RELEASE.startswith("1.") and te.distributed.in_fp8_activation_recompute_phase():
+            return self.switch.on  # TE 1.x recomputes outside its autocast.
+        return FP8GlobalStateManager.is_fp8_enabled()
+
     def _runs_in_fp8(self, layer: nn.Module, x: Tensor) -> bool:
-        enabled = FP8GlobalStateManager.is_fp8_enabled()
-        if te.distributed.in_fp8_activation_recompute_phase():
-            enabled |= self.switch.on and _RELEASE.startswith("1.")  # TE 1.x recomputes outside its autocast.
+        enabled = self._enabled()
         # Only a recompute runs a layer during backward, and torch has no public way to tell.
-        elif self.switch.on and layer.training and not enabled and torch._C._current_graph_task_id() != -1:
+        foreign = torch._C._current_graph_task_id() != -1 and not te.distributed.in_fp8_activation_recompute_phase()
+        if foreign and self.switch.on and layer.training and not enabled:
             raise ComposerExtError(
                 "A TE layer was recomputed without FP8, which would give wrong gradients.",
                 "The model checkpoints it through torch's own checkpoint, which does not restore TE's FP8 state.",

@@ -40,12 +40,13 @@ class DelayedScaling:
 
     def with_own_scales(self, function: Callable[..., Any], layers: Sequence[nn.Module]) -> Callable[..., Any]:
         """`function`, for one forward and its recompute, whatever other forwards come between."""
-        if self._distributed.is_fp8_activation_recompute_enabled():
+        te = self._distributed
+        if te.is_fp8_activation_recompute_enabled() or te.in_fp8_activation_recompute_phase():
             raise _nested()
         entries: list[list[Any]] = []
 
         def forward(*tensors: Tensor) -> Any:
-            opened = self._distributed.activation_recompute_forward._is_first_fp8_module
+            opened = te.activation_recompute_forward._is_first_fp8_module
             count = len(opened)
             try:
                 outputs = function(*tensors)
@@ -70,9 +71,7 @@ class DelayedScaling:
                         self._manager.restore_fp8_meta_tensors(_meta(layer))
                 raise
 
-        return lambda *tensors: (recompute if self._distributed.in_fp8_activation_recompute_phase() else forward)(
-            *tensors
-        )
+        return lambda *tensors: (recompute if te.in_fp8_activation_recompute_phase() else forward)(*tensors)
 
     def scales(self, layers: Mapping[str, nn.Module]) -> Scales:
         return {

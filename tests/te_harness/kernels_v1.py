@@ -14,8 +14,8 @@ def _cast(x, scale, amax, scale_inv, dtype, scale_offset=0, amax_offset=0, scale
     def element(tensor, offset):  # As the kernel finds it: the tensor's pointer plus an offset.
         return tensor.data.as_strided((), (), tensor.storage_offset() + offset)
 
-    CALLS["weight_cast"] += isinstance(x, torch.nn.Parameter)
     scale, amax = element(scale, scale_offset), element(amax, amax_offset)
+    CALLS["weight_cast"] += amax.storage_offset() == tex.FP8FwdTensors.GEMM1_WEIGHT
     amax.copy_(torch.fmax(amax, x.abs().max().float()))
     element(scale_inv, scale_inv_offset).copy_(1 / scale)
     return to_fp8(x, scale, dtype)
