@@ -131,7 +131,7 @@ class CheckpointOptions(Section):
 
     @property
     def kept(self) -> set[str]:
-        return ({*self.keep} if isinstance(self.keep, dict) else {self.keep}) - {"nothing"}
+        return {kind for kind in (self.keep if isinstance(self.keep, dict) else [self.keep]) if kind != "nothing"}
 
     def conflicts(self) -> Iterator[Problem]:
         if self.targets == "none" and self.kept:

@@ -82,7 +82,9 @@ class Route:
         self._keeps = keep not in (None, "nothing")
         self._kept_something = False
         # Dynamo can't trace torch's default `context_fn` when it is passed by name.
-        contexts = {"context_fn": traced_contexts(keep, self._note_kept)} if keep and self._keeps else {}
+        contexts: dict[str, Any] = (
+            {"context_fn": traced_contexts(keep, self._note_kept)} if keep and self._keeps else {}
+        )
         traceable = router.traceable and not router.options.reentrant
         call = torch.compiler.disable(self._call)
 

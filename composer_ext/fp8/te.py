@@ -41,7 +41,7 @@ class TELinear(te.Linear, _StillLinear):
     # With nn.Module's own two methods, the state dict has no `_extra_state` key.
     get_extra_state = nn.Module.get_extra_state
     set_extra_state = nn.Module.set_extra_state
-    run: Callable[["TELinear", Tensor], Tensor]
+    run: Callable[[Tensor], Tensor]
 
     def reset_parameters(self, defer_init: bool = False) -> None:
         # TE's own would replace the Parameters, and draw them from another distribution.
@@ -66,7 +66,7 @@ class TEBackend(Backend):
 
     def convert(self, layer: nn.Linear) -> nn.Module:
         has_bias = layer.bias is not None
-        converted = TELinear(
+        converted: Any = TELinear(  # type: ignore[call-arg]
             layer.in_features, layer.out_features, bias=has_bias, params_dtype=layer.weight.dtype, device="meta"
         )
         converted.weight = layer.weight
@@ -197,12 +197,14 @@ def _recipe(name: str, precision_config: Mapping[str, Any] | None) -> Any:
             "The delayed recipe has no such setting.",
             did_you_mean(key, _DELAYED_KEYS),
         )
-    if isinstance(name := settings.get("fp8_format"), str):
-        if name.upper() not in ("HYBRID", "E4M3"):
+    if isinstance(fp8_format := settings.get("fp8_format"), str):
+        if fp8_format.upper() not in ("HYBRID", "E4M3"):
             raise ComposerExtError(
-                f"`precision_config.fp8_format` can't be {name}.", "TE trains in two formats.", "Use HYBRID or E4M3."
+                f"`precision_config.fp8_format` can't be {fp8_format}.",
+                "TE trains in two formats.",
+                "Use HYBRID or E4M3.",
             )
-        settings["fp8_format"] = recipes.Format[name.upper()]
+        settings["fp8_format"] = recipes.Format[fp8_format.upper()]
     return recipes.DelayedScaling(**settings)
 
 

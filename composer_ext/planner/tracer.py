@@ -54,7 +54,6 @@ class Tracer:
             self._batch = tree_map_only(Tensor, lambda tensor: _Layout.of(tensor).make(), job.batch)
         self.blocks, self.layers = self._applied.blocks, self._applied.layers
         self.caches_weights = backend.caches_weights(self.layers)
-        self.caches_weights = backend.caches_weights(self.layers)
         self.carried = 0
         """Bytes of one microbatch's outputs, which Composer holds during the next one's forward."""
         self._arguments: dict[nn.Module, Any] = {}
