@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import hint_int
 
 # Below this many multiplications, setting oneDNN up costs more than it saves.
 _SMALLEST = 2**24
@@ -60,8 +61,9 @@ def with_onednn(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _suited(left: Tensor, right: Tensor) -> bool:
-    size = left.numel() * right.shape[1]
-    return left.is_cpu and left.dtype == torch.float32 and isinstance(size, int) and size >= _SMALLEST
+    # A dynamic size is judged by the value that it was compiled for: either library is right for any.
+    size = hint_int(left.numel() * right.shape[1], fallback=0)
+    return left.is_cpu and left.dtype == torch.float32 and size >= _SMALLEST
 
 
 def _real_and_suited(left: Tensor, right: Tensor) -> bool:

@@ -34,8 +34,10 @@ def compile_apart(function: Callable[..., Any], keywords: Mapping[str, Any]) -> 
     def block(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    own = FunctionType(block.__code__.replace(), globals(), closure=block.__closure__)
-    _NEVER_FREED.append(own.__code__)
+    # Dynamo remembers shapes by the code's name. Under one name, another block's would make this one's dynamic.
+    code = block.__code__.replace(co_name=f"block_{len(_NEVER_FREED)}")
+    own = FunctionType(code, globals(), closure=block.__closure__)
+    _NEVER_FREED.append(code)
     # With torch's own random numbers, a block draws the same dropout whether it runs compiled or eagerly.
     return inductor.patch(fallback_random=True)(torch.compile(own, **with_onednn(keywords)))  # type: ignore[attr-defined]
 

@@ -27,11 +27,15 @@ def test_a_users_own_tuning_is_left_alone(keywords):
     assert with_onednn(keywords) == keywords
 
 
-def test_compiled_matmuls_move_to_onednn_and_give_the_same_gradients(monkeypatch):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_matmuls_move_to_onednn_and_give_the_same_gradients(monkeypatch, dynamic):
     monkeypatch.setattr(cpu_matmul, "_amd_with_avx512", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     weight, x, upstream = (torch.randn(size).div(16).requires_grad_() for size in ((320, 256), (288, 256), (288, 320)))
     bias = torch.randn(320)
+    if dynamic:  # As after a last short batch.
+        torch._dynamo.mark_dynamic(x, 0)
+    torch.compiler.reset()
     compiled = torch.compile(lambda: torch.nn.functional.linear(x, weight, bias), **with_onednn({}))
 
     def results(output):
