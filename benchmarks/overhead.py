@@ -1,14 +1,17 @@
 """What fp8_ckpt adds to a step, over the same checkpointing and compiling applied by hand, in Composer's Trainer.
 
-At MPT-125M's size the difference is lost in the noise. So it is also measured on a model of the same depth that is
-too narrow to hide it: fp8_ckpt's own work depends on the number of blocks, not on their width.
+At MPT-125M's size even two equal Trainers differ by several percent, which a second one by hand shows. So it is also
+measured on a model of the same depth that is too narrow to hide it: fp8_ckpt's own work depends on the number of
+blocks, not on their width.
 """
 
 import argparse
+import os
 import statistics
 import time
 from functools import partial
-from itertools import pairwise
+
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # As the train command does, before torch loads.
 
 import torch
 from composer import Callback, Logger, State, Trainer
@@ -24,15 +27,20 @@ from composer_ext.models.block import MPTBlock
 from composer_ext.models.build import build_model
 from composer_ext.optim.build import build_optimizer
 
+WARM_UP = 2
+
 
 class Clock(Callback):
     def __init__(self) -> None:
-        self.ticks: list[float] = []
+        self.seconds: list[float] = []
+
+    def before_dataloader(self, state: State, logger: Logger) -> None:
+        self._started = time.perf_counter()
 
     def batch_end(self, state: State, logger: Logger) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        self.ticks.append(time.perf_counter())
+        self.seconds.append(time.perf_counter() - self._started)
 
 
 def checkpointed(block: MPTBlock, *args: object) -> torch.Tensor:
@@ -58,35 +66,29 @@ def build(config: MPTConfig, by_hand: bool) -> tuple[Trainer, Clock]:
     return trainer, clock
 
 
-def median_steps(config: MPTConfig, rounds: int, steps: int) -> list[float]:
-    """By hand, then with fp8_ckpt. They take turns, and the first step of each turn is not timed."""
-    sides = [(*build(config, by_hand), []) for by_hand in (True, False)]
-    for _ in range(rounds):
-        for trainer, clock, seconds in sides:
-            clock.ticks.clear()
-            trainer.fit(duration=f"{steps + 1}ba", reset_time=True)
-            seconds += [after - before for before, after in pairwise(clock.ticks)]
-    for trainer, _, _ in sides:
+def measure(config: MPTConfig, turns: int) -> list[float]:
+    """The median step by hand, with fp8_ckpt and by hand again."""
+    sides = [build(config, by_hand) for by_hand in (True, False, True)]
+    for turn in range(WARM_UP + turns):
+        for trainer, _ in reversed(sides) if turn % 2 else sides:
+            trainer.fit(duration="1ba", reset_time=True)
+    for trainer, _ in sides:
         trainer.close()
-    return [statistics.median(seconds) for _, _, seconds in sides]
+    return [statistics.median(clock.seconds[WARM_UP:]) for _, clock in sides]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--width", type=int, default=768)
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--turns", type=int, default=12, help="at full width; twenty times as many at width 32")
     options = parser.parse_args()
     narrow = MPTConfig(d_model=32, n_heads=2, n_layers=options.layers, max_seq_len=16, vocab_size=256)
     full = MPTConfig(d_model=options.width, n_heads=12, n_layers=options.layers, max_seq_len=512)
-    results = {32: median_steps(narrow, options.rounds, 50), options.width: median_steps(full, options.rounds, 3)}
-    step = results[options.width][0]
+    results = {32: measure(narrow, 20 * options.turns), options.width: measure(full, options.turns)}
     print_table(
-        ["width", "by hand, ms", "fp8_ckpt, ms", "difference, ms", "of the full step"],
-        [
-            [width, *(f"{1000 * value:.2f}" for value in (hand, ours, ours - hand)), f"{(ours - hand) / step:.2%}"]
-            for width, (hand, ours) in results.items()
-        ],
+        ["width", "by hand, ms", "`fp8_ckpt`, ms", "by hand again, ms"],
+        [[width, *(f"{1000 * seconds:.1f}" for seconds in medians)] for width, medians in results.items()],
     )
 
 

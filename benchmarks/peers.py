@@ -31,6 +31,8 @@ HERE = Path(__file__).resolve().parent
 WIDTH, VOCABULARY = 768, 50368
 # The first step compiles, and the second is the first to hold gradients and optimizer state together.
 WARM_UP = 2
+# With a step still to go, no process can end before its peak has been read.
+UNTIMED = WARM_UP + 1
 ON_GPU = torch.cuda.is_available()
 
 
@@ -64,7 +66,7 @@ def foundry_command(options: argparse.Namespace, folder: Path, *overrides: str) 
         "algorithms": {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 1.0}},
         "code_paths": [str(HERE / "foundry_checkpointing.py")],
         "callbacks": {"checkpoint_blocks": {}},
-        "max_duration": f"{WARM_UP + options.steps}ba",
+        "max_duration": f"{UNTIMED + options.steps}ba",
         "global_train_batch_size": options.batch,
         "device_train_microbatch_size": options.batch,
         "device_eval_batch_size": options.batch,
@@ -83,8 +85,12 @@ def matmul_rate(multiply: Callable[..., torch.Tensor], tokens: int) -> float:
     return 5 * 2 * tokens * weight.numel() / statistics.median(seconds)
 
 
-def measure(options: argparse.Namespace, folder: Path) -> tuple[dict[str, list[float]], dict[str, int]]:
-    shape = (WARM_UP + options.steps, options.batch, options.length)
+def measure(
+    options: argparse.Namespace, folder: Path
+) -> tuple[dict[str, list[float]], dict[str, int], dict[str, float]]:
+    """Each side's step times and peak memory, and each matmul library's rate."""
+    libraries = {"torch.mm": torch.mm} | ({"oneDNN": onednn_matmul} if onednn_is_faster() and not ON_GPU else {})
+    shape = (UNTIMED + options.steps, options.batch, options.length)
     data = [f"variables.data_local={folder / 'data'}", "train_loader.dataset.shuffle=false"]
     ours = partial(our_command, *shape, f"model.n_layers={options.layers}", *data)
     bare = [sys.executable, str(HERE / "bare_loop.py"), *map(str, (*shape, options.layers))]
@@ -109,9 +115,14 @@ def measure(options: argparse.Namespace, folder: Path) -> tuple[dict[str, list[f
             budget = f"{memory['llm-foundry, checkpointed'] >> 20}MiB"
             start("bare loop, no checkpointing", bare)
             start(f"fp8_ckpt, budget {budget}", ours(f"algorithms.fp8_ckpt.budget={budget}"))
-        turns = [[run.until() for run in runs.values()] for _ in range(options.steps)]
+        seconds, rates = {name: [] for name in runs}, {name: [] for name in libraries}
+        for _ in range(options.steps):
+            for name, run in runs.items():
+                seconds[name].append(run.until())
+            for name, multiply in libraries.items():  # In each turn, so that the ceiling meets the steps' noise.
+                rates[name].append(matmul_rate(multiply, options.batch * options.length))
         memory = memory if ON_GPU else {name: run.peak_rss() for name, run in runs.items()}
-    return dict(zip(runs, map(list, zip(*turns, strict=True)), strict=True)), memory
+    return seconds, memory, {name: statistics.median(tries) for name, tries in rates.items()}
 
 
 def main() -> None:
@@ -127,13 +138,10 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as folder:
         for copy in ("", "foundry", "compiled"):  # A streaming dataset claims its folder for one process.
-            write_data(Path(folder, copy), (WARM_UP + options.steps + 1) * options.batch, options.length)
-        seconds, memory = measure(options, Path(folder))
+            write_data(Path(folder, copy), (UNTIMED + options.steps + 1) * options.batch, options.length)
+        seconds, memory, rates = measure(options, Path(folder))
 
     tokens = options.batch * options.length
-    rates = {"torch.mm": matmul_rate(torch.mm, tokens)}
-    if onednn_is_faster() and not ON_GPU:
-        rates["oneDNN"] = matmul_rate(onednn_matmul, tokens)
     flops = 6 * tokens * WIDTH * (VOCABULARY + options.layers * (12 * WIDTH + 2 * options.length))
     medians = {name: statistics.median(times) for name, times in seconds.items()}
     base = next(iter(medians))

@@ -1,6 +1,6 @@
 """Large fp32 matmuls on AMD's CPUs, through oneDNN.
 
-torch sends fp32 matmuls to MKL, which is tuned for Intel's. oneDNN, also part of torch, is about twice as fast on an
+torch sends fp32 matmuls to MKL, which is tuned for Intel's. oneDNN, also part of torch, is much faster on an
 AMD with AVX-512, in the same fp32 arithmetic. On every other device this module changes nothing.
 """
 
