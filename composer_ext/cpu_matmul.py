@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import hint_int
 
 # Below this many multiplications, setting oneDNN up costs more than it saves.
 _SMALLEST = 2**24
@@ -61,8 +60,9 @@ def with_onednn(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _suited(left: Tensor, right: Tensor) -> bool:
-    # A dynamic size is judged by the value that it was compiled for: either library is right for any.
-    size = hint_int(left.numel() * right.shape[1], fallback=0)
+    size: Any = left.numel() * right.shape[1]
+    if not isinstance(size, int):
+        size = size.node.hint or 0  # The value that it was compiled for: either library is right for any other.
     return left.is_cpu and left.dtype == torch.float32 and size >= _SMALLEST
 
 

@@ -91,7 +91,9 @@ class _FusedCrossEntropy(torch.autograd.Function):
             logits = matmul(states, weight.T)
             if bias is not None:
                 logits += bias.to(dtype)
-            total += _losses(logits, targets[chunk], shape, wide, to_gradient=any(wanted)).where(count, 0).sum()
+            losses = _losses(logits, targets[chunk], shape, wide, to_gradient=any(wanted))
+            # Not in place: with `+=`, torch 2.11 compiles this function to zero gradients.
+            total = total + losses.where(count, 0).sum()
             # Ignored tokens are zeroed on the narrow side of each product, which spares a pass over the logits.
             if d_hidden is not None:
                 d_hidden[chunk] = matmul(logits, weight) * count
