@@ -33,3 +33,10 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def _cache_outside_the_home_folder(tmp_path_factory):
     os.environ["COMPOSER_EXT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _same_random_numbers_in_any_order():
+    import torch
+
+    torch.manual_seed(0)

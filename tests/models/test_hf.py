@@ -82,7 +82,6 @@ def test_generation_and_copies_still_work(tmp_path):
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma", "llama"])
 def test_drawn_weights_start_as_the_models_own_code_starts_them(tmp_path, family):
-    torch.manual_seed(0)
     keys = {"hidden_size": 128, "num_hidden_layers": 2}
     model = from_config(tmp_path, family, keys)
     ours, theirs = tensors_of(model.model), tensors_of(AutoModelForCausalLM.from_config(config_of(family, **keys)))
