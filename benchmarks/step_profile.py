@@ -8,6 +8,7 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # As the train command does,
 
 from composer import Callback, Logger, State
 from torch.profiler import ProfilerActivity, profile
+from turns import print_table
 
 from composer_ext.config.load import load_config
 from composer_ext.train.build import build_trainer
@@ -37,12 +38,11 @@ def main() -> None:
     overrides += ["eval_loader=null", "fsdp_config=null", "algorithms.fp8_ckpt.fp8.backend=none"]
     overrides += ["algorithms.fp8_ckpt.compile=true", "algorithms.fp8_ckpt.checkpoint.targets=none"]
     build_trainer(load_config("mpt-125m", overrides), callbacks=[ThirdStep()]).fit()
-    seconds: Counter[str] = Counter()
+    micros: Counter[str] = Counter()
     for event in ThirdStep.profiler.key_averages():
-        seconds[next(kind for kind, names in KINDS.items() if re.search(names, event.key))] += event.self_cpu_time_total
-    print("| | ms | Share |\n|---|---|---|")
-    for kind, micros in seconds.most_common():
-        print(f"| {kind} | {micros / 1000:.0f} | {micros / seconds.total():.0%} |")
+        micros[next(kind for kind, names in KINDS.items() if re.search(names, event.key))] += event.self_cpu_time_total
+    rows = [[kind, f"{spent / 1000:.0f}", f"{spent / micros.total():.0%}"] for kind, spent in micros.most_common()]
+    print_table(["", "ms", "Share"], rows)
 
 
 if __name__ == "__main__":
