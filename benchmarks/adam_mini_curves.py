@@ -11,8 +11,8 @@ from typing import Any
 from composer.loggers import InMemoryLogger
 from matplotlib.figure import Figure
 
-from composer_ext.config.load import parse_config
 from composer_ext.train.build import build_trainer
+from composer_ext.train.config.load import parse_config
 
 OPTIMIZERS: dict[str, dict[str, Any]] = {
     "AdamW": {"name": "decoupled_adamw"},

@@ -5,10 +5,10 @@ python -m benchmarks.checkpoint_memory
 
 import torch
 
-from composer_ext.config.model import MPTConfig
-from composer_ext.models.build import build_model
-from composer_ext.options import Options
-from composer_ext.transform import transform
+from composer_ext.core.options import Options
+from composer_ext.core.transform import transform
+from composer_ext.train.config.model import MPTConfig
+from composer_ext.train.models.build import build_model
 from tests.memory import peak_bytes
 
 WAYS = {

@@ -7,7 +7,7 @@ import contextlib
 import io
 from statistics import mean
 
-from composer_ext.config.load import load_config
+from composer_ext.train.config.load import load_config
 from composer_ext.train.run import run
 
 SEEDS = (1, 2, 3)

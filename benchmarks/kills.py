@@ -27,7 +27,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from composer_ext.config.load import parse_config
+from composer_ext.train.config.load import parse_config
 from composer_ext.train.run import run
 
 LAYOUTS = [(1, "full"), (2, "full"), (2, "sharded")]
@@ -148,7 +148,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     # Ranks fork from a process that has the imports.
-    multiprocessing.set_forkserver_preload(["composer_ext.train.run", "composer_ext.fp8.torchao", "torch._dynamo"])
+    multiprocessing.set_forkserver_preload(["composer_ext.train.run", "composer_ext.core.fp8.torchao", "torch._dynamo"])
     chance, same = random.Random(arguments.seed), 0
     print(
         "| Ranks | Checkpoints | First to die | Delay, ms | Left in the folder | Same end |\n|---|---|---|---|---|---|"

@@ -12,8 +12,8 @@ from statistics import median
 from composer import Callback, Event, Logger, State
 
 from composer_ext import FP8Monitor
-from composer_ext.config.load import load_config
 from composer_ext.train.build import build_trainer
+from composer_ext.train.config.load import load_config
 
 DEFAULT_INTERVAL, TIMED_INTERVAL, STEPS = 100, 4, 44
 

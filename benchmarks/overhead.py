@@ -20,12 +20,12 @@ from torch.utils.data import DataLoader
 from turns import print_table
 
 from composer_ext import FP8Checkpointing
-from composer_ext.config.model import MPTConfig
-from composer_ext.config.optimizer import OptimizerConfig
-from composer_ext.cpu_matmul import with_onednn
-from composer_ext.models.block import MPTBlock
-from composer_ext.models.build import build_model
+from composer_ext.core.cpu_matmul import with_onednn
 from composer_ext.optim.build import build_optimizer
+from composer_ext.optim.options import OptimizerConfig
+from composer_ext.train.config.model import MPTConfig
+from composer_ext.train.models.block import MPTBlock
+from composer_ext.train.models.build import build_model
 
 WARM_UP = 2
 

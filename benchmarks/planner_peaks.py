@@ -7,7 +7,7 @@ import argparse
 import json
 from fnmatch import fnmatch
 
-from composer_ext.sizes import format_size
+from composer_ext.core.sizes import format_size
 from tests.planner.runs import COMPILED, EMULATED, EVERY_MICROBATCH, FSDP, measure
 from tests.ranks import run_ranks
 

@@ -6,11 +6,11 @@ import subprocess
 import sys
 import time
 
-from composer_ext.config.load import load_config
+from composer_ext.core.sizes import format_size
 from composer_ext.planner.planner import Planner
-from composer_ext.planner.request import Request, prepare
 from composer_ext.planner.solver import least_budget, path_cost, path_peak, solve
-from composer_ext.sizes import format_size
+from composer_ext.train.config.load import load_config
+from composer_ext.train.plan_request import PlanRequest, prepare
 from tests.planner import published
 from tests.planner.oracles import highs
 
@@ -19,7 +19,7 @@ COMMAND = ["plan", "mpt-3b", "--budget", "40GiB", "--gpu", "h100", "--world-size
 
 def mpt_3b(blocks: int) -> Planner:
     config = load_config("mpt-3b", [f"model.n_layers={blocks}"])
-    return prepare(config, Request(gpu="h100", world_size=8))[0]
+    return prepare(config, PlanRequest(gpu="h100", world_size=8))[0]
 
 
 def row(name: str, planner: Planner, budget: int | None, limit: float) -> None:

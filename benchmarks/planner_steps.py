@@ -14,13 +14,13 @@ from typing import Any
 
 import torch
 
-from composer_ext.config.load import load_config
-from composer_ext.config.run import RunConfig
-from composer_ext.models.build import build_model
+from composer_ext.core.transform import transform
 from composer_ext.optim.build import build_optimizer
 from composer_ext.planner.planner import Planner
-from composer_ext.planner.request import Request, prepare
-from composer_ext.transform import transform
+from composer_ext.train.config.load import load_config
+from composer_ext.train.config.run import RunConfig
+from composer_ext.train.models.build import build_model
+from composer_ext.train.plan_request import PlanRequest, prepare
 from tests.memory import peak_bytes
 
 SHARES = (0.25, 0.35, 0.45, 0.55, 0.65)  # None of these is on the planner's menu.
@@ -73,7 +73,7 @@ def main() -> None:
     config = load_config(
         "quickstart", [*overrides, "algorithms.fp8_ckpt=null", f"algorithms.fp8_ckpt={json.dumps(options)}"]
     )
-    planner = prepare(config, Request(gpu="cpu", reserve=0))[0]
+    planner = prepare(config, PlanRequest(gpu="cpu", reserve=0))[0]
     budget, checkpoints = variants(planner, arguments.blocks, arguments.compiled)
 
     runs = {name: stepper(config, planner, checkpoint) for name, checkpoint in checkpoints.items()}

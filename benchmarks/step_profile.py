@@ -10,8 +10,8 @@ from composer import Callback, Logger, State
 from torch.profiler import ProfilerActivity, profile
 from turns import print_table
 
-from composer_ext.config.load import load_config
 from composer_ext.train.build import build_trainer
+from composer_ext.train.config.load import load_config
 
 KINDS = {
     "matmuls, with oneDNN's reordering": r"mkldnn|onednn|aten::(add)?mm",

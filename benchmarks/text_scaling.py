@@ -36,9 +36,9 @@ def save_tokenizer(folder: Path) -> None:
 
 def measure(path: Path, tokenizer_name: str) -> tuple[float, float, float, float]:
     """Seconds to tokenize, to open the cache again and to read an epoch; then the process's peak in MiB."""
-    from composer_ext.config.data import DatasetConfig, LoaderConfig, TokenizerConfig
-    from composer_ext.data.build import build_loader
-    from composer_ext.data.tokenizer import build_tokenizer
+    from composer_ext.train.config.data import DatasetConfig, LoaderConfig, TokenizerConfig
+    from composer_ext.train.data.build import build_loader
+    from composer_ext.train.data.tokenizer import build_tokenizer
 
     tokenizer = build_tokenizer(TokenizerConfig(name=tokenizer_name))
     config = LoaderConfig(dataset=DatasetConfig(local=str(path), shuffle=True))

@@ -22,7 +22,7 @@ def adapt_config(config: dict[str, Any]) -> dict[str, Any]:
     """Move into `fp8_ckpt` the work that it takes over. A config with none of our names is returned as it is."""
     for section, names in _OUR_NAMES.items():
         if any(name in names for name in _names_in(config.get(section))):
-            from composer_ext.config.overrides import by_name
+            from composer_ext.train.config.overrides import by_name
 
             named = by_name(config[section], section)  # llm-foundry takes only a mapping.
             config = config | {section: {name: keywords for name, keywords in named.items() if keywords is not False}}
@@ -35,7 +35,7 @@ def adapt_config(config: dict[str, Any]) -> dict[str, Any]:
         handover = handover or {}
     if handover is None:
         return config
-    from composer_ext.config.overrides import by_name
+    from composer_ext.train.config.overrides import by_name
 
     return config | {"callbacks": {_HANDOVER: handover, **by_name(config.get("callbacks"), "callbacks")}}
 
@@ -67,9 +67,9 @@ def _names_in(section: Any) -> list[Any]:
 
 
 def _with_fp8_ckpt(config: dict[str, Any]) -> dict[str, Any]:
-    from composer_ext.config.inherit import inherit
-    from composer_ext.options import Options
-    from composer_ext.validation import validate
+    from composer_ext.core.inherit import inherit
+    from composer_ext.core.options import Options
+    from composer_ext.core.validation import validate
 
     # Inherited now, because on one device the script drops `fsdp_config` before the algorithm could read it.
     options = inherit(validate(Options, config["algorithms"]["fp8_ckpt"], "algorithms.fp8_ckpt"), config)

@@ -19,7 +19,7 @@ _LEFT_OUT = {
         "tests/environment/test_installs.py",
     ),
     "torch 2.11 wants a scheduler key that 2.7's sharded checkpoints lack": (
-        "tests/saving/test_kept.py::test_a_kept_checkpoint_resumes_to_the_unbroken_loss[1-sharded]",
+        "tests/train/saving/test_kept.py::test_a_kept_checkpoint_resumes_to_the_unbroken_loss[1-sharded]",
     ),
 }
 _DESCRIBE = (

@@ -16,12 +16,12 @@ from dataclasses import asdict
 from pathlib import Path
 from xml.etree import ElementTree
 
+from composer_ext.cli.comparison import report as compare_report
+from composer_ext.cli.comparison.run import compare
 from composer_ext.environment.collect import collect
 from composer_ext.environment.facts import FLASH, TE, Facts
 from composer_ext.environment.imports import with_imports
 from composer_ext.errors import ComposerExtError
-from composer_ext.trials import compare_report
-from composer_ext.trials.compare import compare
 
 ROOT = Path(__file__).resolve().parents[1]
 _PACKAGES = ("torch", "mosaicml", "torchao", "triton", TE, FLASH)

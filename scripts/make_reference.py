@@ -16,9 +16,9 @@ from typing import Any
 import composer
 from composer import Time
 
-from composer_ext.config.components import CLASSES, SIGNATURES, TIME_PATTERN
-from composer_ext.config.run import RunConfig
-from composer_ext.options import Options
+from composer_ext.core.options import Options
+from composer_ext.train.config.components import CLASSES, SIGNATURES, TIME_PATTERN
+from composer_ext.train.config.run import RunConfig
 
 ROOT = Path(__file__).parents[1]
 Schema = dict[str, Any]

@@ -5,7 +5,7 @@ from collections import namedtuple
 import torch
 from hypothesis import strategies as st
 
-from composer_ext.transform import transform
+from composer_ext.core.transform import transform
 from tests.awkward import net
 from tests.tiny import Block, Tiny, algorithm, tokens
 

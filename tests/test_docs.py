@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from composer_ext.config.load import SHIPPED, load_config
+from composer_ext.train.config.load import SHIPPED, load_config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from composer_ext.cli.main import main
-from composer_ext.config.load import SHIPPED
+from composer_ext.train.config.load import SHIPPED
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,11 @@ from pathlib import Path
 import typer
 
 import composer_ext
+from composer_ext.cli.comparison.results import Comparison, Row
 from composer_ext.cli.main import app, main
-from composer_ext.config.load import SHIPPED
+from composer_ext.core.options import Options
 from composer_ext.environment.findings import IDS
-from composer_ext.options import Options
-from composer_ext.trials.compare_results import Comparison, Row
+from composer_ext.train.config.load import SHIPPED
 
 PROMISED = Path(__file__).with_name("public_interface.txt")
 

@@ -7,10 +7,10 @@ from composer.loggers import Logger
 from torch import nn
 
 from composer_ext.algorithm import FP8Checkpointing
+from composer_ext.core.options import Options
 from composer_ext.environment.findings import Finding, known_ids
 from composer_ext.environment.gate import agree, waivers
-from composer_ext.environment.job import Job, Layer, StockFP8, without_fp8
-from composer_ext.options import Options
+from composer_ext.environment.run_spec import Layer, RunSpec, StockFP8, without_fp8
 
 
 class EnvironmentCheck(Callback):
@@ -34,15 +34,15 @@ class EnvironmentCheck(Callback):
     def _check(self, state: State, *, model_is_final: bool) -> None:
         fp8_ckpt = next((found for found in state.algorithms if isinstance(found, FP8Checkpointing)), None)
         if fp8_ckpt:
-            job = Job(fp8_ckpt.options)
+            job = RunSpec(fp8_ckpt.options)
         elif state.precision == Precision.AMP_FP8:
             job = self._stock_job(state, model_is_final)
         else:
-            job = Job(without_fp8())
+            job = RunSpec(without_fp8())
         device_type = "cuda" if state.device.name == "gpu" else "cpu"
         agree(job, device_type, self.waive | waivers(job.options), said=self._said)
 
-    def _stock_job(self, state: State, model_is_final: bool) -> Job:
+    def _stock_job(self, state: State, model_is_final: bool) -> RunSpec:
         # Widths are kept from before FSDP flattens the weights. An algorithm may still add TE layers after INIT.
         self._layers = self._layers or _te_layers(state.model)
         has_none = model_is_final and not any(map(_is_te_layer, state.model.modules()))
@@ -55,7 +55,7 @@ class EnvironmentCheck(Callback):
         by_torch = by_composer and (reentrant or not setting("te_checkpoint_wrapper"))
         by_torch = by_torch or any(map(_wraps_te_in_torch_checkpoint, state.model.modules()))
         checkpoint = {"targets": "all" if by_composer else "none", "reentrant": reentrant}
-        return Job(
+        return RunSpec(
             Options.model_validate({"fp8": {"recipe": "delayed"}, "checkpoint": checkpoint}),
             stock=StockFP8(torch_checkpoint=by_torch, sharded_save=setting("state_dict_type") == "sharded"),
             layers=self._layers or (() if has_none else None),

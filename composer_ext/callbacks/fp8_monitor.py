@@ -11,12 +11,12 @@ from composer.utils import dist, ensure_tuple
 from torch import Tensor
 
 from composer_ext.algorithm import FP8Checkpointing
-from composer_ext.config.monitor import MonitorOptions
+from composer_ext.callbacks.monitor_options import MonitorOptions
 from composer_ext.console import notice
-from composer_ext.dtensors import local
+from composer_ext.core.dtensors import local
+from composer_ext.core.fp8.range_loss import ROLES, RangeObserver
+from composer_ext.core.validation import validate
 from composer_ext.errors import ComposerExtError, warn
-from composer_ext.fp8.range_loss import ROLES, RangeObserver
-from composer_ext.validation import validate
 
 _WORST_NAMED = 3
 _WORRYING_SHARE = {"flushed": 0.1, "clipped": 0.01}

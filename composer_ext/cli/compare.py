@@ -30,9 +30,9 @@ def compare(
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False,
 ) -> None:
     """Train a few steps in bf16 and in each kind of FP8, and say which to use."""
-    from composer_ext.config.load import load_config
-    from composer_ext.trials import compare_report as report
-    from composer_ext.trials.compare import compare as run
+    from composer_ext.cli.comparison import report
+    from composer_ext.cli.comparison.run import compare as run
+    from composer_ext.train.config.load import load_config
 
     yamls = [argument for argument in arguments if "=" not in argument or os.path.isfile(argument)]  # noqa: PTH113
     overrides = [argument for argument in arguments if argument not in yamls]

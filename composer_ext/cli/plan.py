@@ -10,8 +10,8 @@ import typer
 
 from composer_ext.cli.arguments import Overrides, Yaml, plot_file
 from composer_ext.console import console, notice
+from composer_ext.core.sizes import parse_size
 from composer_ext.errors import ComposerExtError, UsageError
-from composer_ext.sizes import parse_size
 
 _POINTS_PLOTTED = 25
 
@@ -47,9 +47,9 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False,
 ) -> None:
     """Find the fastest sharding and checkpointing that fit a memory budget. Needs no GPU."""
-    from composer_ext.config.load import load_config
     from composer_ext.environment.facts import TE
     from composer_ext.environment.imports import hide
+    from composer_ext.train.config.load import load_config
 
     _check_flags(budget, gpu)
     plot = plot and plot_file(plot)
@@ -58,10 +58,10 @@ def plan(
         hide(TE)  # It is only modelled here, and on a machine without a GPU it would stop Composer's import.
 
     from composer_ext.planner import report
-    from composer_ext.planner.request import Request, prepare
+    from composer_ext.train.plan_request import PlanRequest, prepare
 
     share = None if reserve is None else reserve / 100
-    planner, limit = prepare(config, Request(budget, gpu, world_size, microbatch and microbatch.value, share))  # type: ignore[arg-type]
+    planner, limit = prepare(config, PlanRequest(budget, gpu, world_size, microbatch and microbatch.value, share))  # type: ignore[arg-type]
     job, found = planner.job, planner.plan(limit)
     others = {"no checkpointing": planner.without_a_plan("none"), "full checkpointing": planner.without_a_plan("all")}
     estimates = {"this plan": found.estimate, **others}

@@ -15,8 +15,8 @@ def train(yaml: Yaml, overrides: Overrides = None) -> None:
 
     On several GPUs: composer -c composer-ext train YAML
     """
-    from composer_ext.config.load import load_config
-    from composer_ext.environment.gate import preflight
+    from composer_ext.train.config.load import load_config
+    from composer_ext.train.preflight.gate import preflight
 
     _use_huge_pages()
     try:

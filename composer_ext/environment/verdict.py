@@ -6,20 +6,20 @@ from dataclasses import dataclass, replace
 from composer_ext.environment.facts import Facts
 from composer_ext.environment.findings import Finding, errors, presented
 from composer_ext.environment.imports import with_imports
-from composer_ext.environment.job import Job
 from composer_ext.environment.rules import judge, judge_backend
 from composer_ext.environment.rules.libraries import used
+from composer_ext.environment.run_spec import RunSpec
 
 
 @dataclass(frozen=True)
 class Verdict:
     facts: Facts
-    job: Job
+    job: RunSpec
     """The job that would run: on its fallback, if it falls back."""
     findings: list[Finding]
 
 
-def examine(facts: Facts, job: Job, waive: Collection[str], also: Collection[str] = ()) -> Verdict:
+def examine(facts: Facts, job: RunSpec, waive: Collection[str], also: Collection[str] = ()) -> Verdict:
     """`also` names libraries to try although the job does not use them."""
     tried: set[str] = set()
     while True:
@@ -33,7 +33,7 @@ def examine(facts: Facts, job: Job, waive: Collection[str], also: Collection[str
         facts = with_imports(facts, libraries)
 
 
-def _settle(facts: Facts, job: Job, waive: Collection[str]) -> tuple[Job, list[Finding]]:
+def _settle(facts: Facts, job: RunSpec, waive: Collection[str]) -> tuple[RunSpec, list[Finding]]:
     fallback = job.options.fp8.fallback
     if fallback in (None, job.backend):
         return job, []

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from composer_ext.config.adam_mini import AdamMiniOptions
 from composer_ext.console import notice
-from composer_ext.dtensors import local
+from composer_ext.core.dtensors import local
+from composer_ext.core.validation import validate
 from composer_ext.errors import ComposerExtError, warn
+from composer_ext.optim.adam_mini_options import AdamMiniOptions
 from composer_ext.optim.block_means import BlockMeans, moment_dtype, sharding_of, zero_second_moment
 from composer_ext.optim.partition import UNPLACED, Placed, partition_model, partition_table, without_indices
 from composer_ext.optim.update import Operands, update
-from composer_ext.validation import validate
 
 STATE_VERSION = 1
 

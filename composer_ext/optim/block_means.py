@@ -15,19 +15,19 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from composer_ext.dtensors import local
+from composer_ext.core.dtensors import local
 from composer_ext.errors import ComposerExtError
 from composer_ext.optim.blocks import Blocks
 
 
-class Sharding(NamedTuple):
+class RowShards(NamedTuple):
     """The ranks that a parameter is divided among."""
 
     mesh: DeviceMesh
     mesh_dim: int
 
 
-def sharding_of(parameter: Tensor) -> Sharding | None:
+def sharding_of(parameter: Tensor) -> RowShards | None:
     if not isinstance(parameter, DTensor):
         return None
     divided = [dim for dim, placement in enumerate(parameter.placements) if not placement.is_replicate()]
@@ -39,7 +39,7 @@ def sharding_of(parameter: Tensor) -> Sharding | None:
             "It follows sharding along one dimension of the mesh, as FSDP2 and its hybrid form do.",
             "Turn tensor parallelism off, or use AdamW.",
         )
-    return Sharding(parameter.device_mesh, divided[0])
+    return RowShards(parameter.device_mesh, divided[0])
 
 
 def moment_dtype(parameter: Tensor) -> torch.dtype:
@@ -142,6 +142,6 @@ def _pooled_blocks(parameter: Tensor, blocks: Blocks) -> list[tuple[np.ndarray, 
     ]
 
 
-def _summed_over_ranks(values: Tensor, sharding: Sharding) -> Tensor:
+def _summed_over_ranks(values: Tensor, sharding: RowShards) -> Tensor:
     placements = [Partial() if dim == sharding.mesh_dim else Replicate() for dim in range(sharding.mesh.ndim)]
     return DTensor.from_local(values, sharding.mesh, placements).full_tensor()

@@ -8,9 +8,9 @@ from composer.optim import DecoupledSGDW
 from torch import nn
 from torch.optim import Optimizer
 
-from composer_ext.config.optimizer import OptimizerConfig
 from composer_ext.errors import ComposerExtError
 from composer_ext.optim.decoupled import DecoupledAdamW, DecoupledLionW
+from composer_ext.optim.options import OptimizerConfig
 
 _OPTIMIZERS = {"decoupled_adamw": DecoupledAdamW, "decoupled_lionw": DecoupledLionW, "decoupled_sgdw": DecoupledSGDW}
 

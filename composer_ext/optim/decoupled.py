@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
-from composer_ext.dtensors import local
+from composer_ext.core.dtensors import local
 
 
 class DecoupledAdamW(optim.DecoupledAdamW):

@@ -10,10 +10,10 @@ from rich.table import Table
 from torch import Tensor, nn
 
 from composer_ext.console import table
+from composer_ext.core.selectors import match_globs
 from composer_ext.errors import ComposerExtError
 from composer_ext.optim.attention_layout import head_runs, is_attention, projection_kind
 from composer_ext.optim.blocks import Blocks, Run
-from composer_ext.selectors import match_globs
 
 UNPLACED = "unplaced: plain Adam"
 # What torch's checkpoint wrapper and torch.compile add to the names of the modules inside them.

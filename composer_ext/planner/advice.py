@@ -3,19 +3,19 @@
 import math
 from collections.abc import Iterator
 
+from composer_ext.core.options import Options
+from composer_ext.core.sizes import format_size
 from composer_ext.errors import ComposerExtError
-from composer_ext.options import Options
 from composer_ext.planner.estimate import Estimate
-from composer_ext.planner.job import Job
 from composer_ext.planner.timeline import COPIES, GRADIENTS, STATE, TRACED, WEIGHTS
-from composer_ext.sizes import format_size
+from composer_ext.planner.workload import Workload
 
 
 class OverBudgetError(ComposerExtError):
     """No plan fits."""
 
 
-def over_budget(job: Job, options: Options, budget: int, smallest: Estimate) -> OverBudgetError:
+def over_budget(job: Workload, options: Options, budget: int, smallest: Estimate) -> OverBudgetError:
     least = job.hardware.with_reserve(smallest.peak)
     # Rounded up, so that the figure can be pasted.
     enough = (
@@ -30,7 +30,7 @@ def over_budget(job: Job, options: Options, budget: int, smallest: Estimate) -> 
     )
 
 
-def _ways_out(job: Job, options: Options, sizes: dict[str, int]) -> Iterator[tuple[float, str]]:
+def _ways_out(job: Workload, options: Options, sizes: dict[str, int]) -> Iterator[tuple[float, str]]:
     """Each with about what it would save, to put them in order."""
     sharded = sizes[WEIGHTS] + sizes[STATE] + sizes[GRADIENTS]
     yield sum(sizes[kind] for kind in TRACED) / 2, "lower device_train_microbatch_size or max_seq_len"

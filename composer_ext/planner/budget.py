@@ -11,18 +11,18 @@ from composer.core import Event, State
 from composer.loggers import Logger
 from composer.utils import FSDPConfig, dist
 
-from composer_ext.config.fsdp import FSDPSettings
-from composer_ext.config.run import RunConfig
+from composer_ext.compat.tracing import tree_flatten
 from composer_ext.console import notice
+from composer_ext.core.options import Options
+from composer_ext.core.sizes import format_size, parse_size
 from composer_ext.errors import ComposerExtError, warn
-from composer_ext.options import Options
+from composer_ext.parallel.fsdp_options import FSDPSettings
 from composer_ext.planner import machine
-from composer_ext.planner.fakes import hollow_copy
-from composer_ext.planner.internals import tree_flatten
-from composer_ext.planner.job import Job, Sharding, job_for, ranks_in_a_collective, running_precision
+from composer_ext.planner.fakes import storageless_copy
 from composer_ext.planner.planner import Planner
 from composer_ext.planner.report import as_yaml
-from composer_ext.sizes import format_size, parse_size
+from composer_ext.planner.workload import FSDPSetup, Workload, ranks_in_a_collective, running_precision, workload_for
+from composer_ext.train.config.run import RunConfig
 
 FORMAT_VERSION = 1
 # The second step is the first to have the optimizer's state from its start.
@@ -53,13 +53,13 @@ class Budget:
         self.bytes: int = min(dist.all_gather_object(own))
         ranks = ranks_in_a_collective(config, dist.get_world_size(), ranks_per_node)
         self._hardware = machine.hardware_here(self._cuda, ranks)
-        self._model, self._optimizers = hollow_copy(state.model, state.optimizers, torch.device("meta"))
+        self._model, self._optimizers = storageless_copy(state.model, state.optimizers, torch.device("meta"))
         self._plan: dict[str, Any] | None = None
         self._stored: dict[str, Any] | None = None
         self._steps, self._elements = 0, math.inf
         if config is not None:
             arguments = self._model, self._optimizers, self._hardware, dist.get_world_size(), ranks_per_node
-            self._make_plan(job_for(config, options, *arguments))
+            self._make_plan(workload_for(config, options, *arguments))
         self._in_force: dict[str, Any] | None = self._plan
         held = sum(parameter.nbytes for parameter in state.model.parameters() if parameter.device.type == "cpu")
         self._other_resident = machine.resident_bytes() - held
@@ -148,7 +148,7 @@ class Budget:
             notice(f"The checkpoint's plan is replaced, because this has changed: {', '.join(changed)}.")
         return not changed
 
-    def _make_plan(self, job: Job) -> None:
+    def _make_plan(self, job: Workload) -> None:
         # Where ranks have microbatches of different sizes, the largest decides.
         sizes = dist.all_gather_object(_elements(job.batch))
         made_for = {
@@ -173,7 +173,7 @@ class Budget:
         settings = as_yaml(plan["settings"]).rstrip() if plan["settings"] else "the given settings leave nothing to add"
         notice(f"{title}, with a predicted peak of {format_size(plan['peak_bytes'])}:\n{settings}")
 
-    def _job_of_microbatch(self) -> Job:
+    def _job_of_microbatch(self) -> Workload:
         state, world_size = self._state, dist.get_world_size()
         batch_size, size = getattr(state.dataloader, "batch_size", None), state.device_train_microbatch_size
         # When in doubt there are several, which is the case that needs more memory.
@@ -183,19 +183,19 @@ class Budget:
         if state.fsdp_config is not None and state.fsdp_enabled:
             sharding = _composers_sharding(state.fsdp_config, precision, microbatches)
         autocast = precision not in (None, "fp32")
-        return Job(
+        return Workload(
             self._model, self._optimizers, state.batch, microbatches, self._hardware, world_size, sharding, autocast
         )
 
 
-def _composers_sharding(config: Any, precision: str | None, microbatches: int) -> Sharding:
+def _composers_sharding(config: Any, precision: str | None, microbatches: int) -> FSDPSetup:
     fsdp1 = isinstance(config, FSDPConfig)
     if fsdp1:
         keys = {key: getattr(config, key) for key in _COMPOSER_FSDP1_KEYS}
     else:
         keys = {"sharding_strategy": "FULL_SHARD" if config.reshard_after_forward else "SHARD_GRAD_OP"}
     settings = FSDPSettings(**keys, mixed_precision=config.mixed_precision, reduce_every_microbatch=True)
-    sharding = Sharding.of(settings, dist.get_world_size(), dist.get_local_world_size(), precision, microbatches)
+    sharding = FSDPSetup.of(settings, dist.get_world_size(), dist.get_local_world_size(), precision, microbatches)
     return replace(sharding, adjustable=False, fsdp2=not fsdp1)
 
 

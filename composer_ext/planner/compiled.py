@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from composer_ext.planner import internals
+from composer_ext.compat import tracing
 from composer_ext.planner.fakes import AS_ON_CUDA
 from composer_ext.planner.recorder import Recorder
 
@@ -20,7 +20,7 @@ def tracing_backend(name: Any, recorder: Recorder, cuda: bool) -> Callable[[Grap
     """Stands in for the backend `name`, in a model whose tensors are already fake."""
 
     def compiler(graph: GraphModule, _: Any) -> Any:
-        return internals.boxed(lambda arguments: _Runner(graph, recorder, name == "inductor").boxed_run(arguments))
+        return tracing.boxed(lambda arguments: _Runner(graph, recorder, name == "inductor").boxed_run(arguments))
 
     def backend(graph: GraphModule, inputs: Sequence[Any]) -> Any:
         for inner in graph.modules():
@@ -28,8 +28,8 @@ def tracing_backend(name: Any, recorder: Recorder, cuda: bool) -> Callable[[Grap
                 for node in inner.graph.nodes:
                     node.target = AS_ON_CUDA.get(node.target, node.target)
                 inner.recompile()
-        partitioned = internals.partitioning(compiler, decompose=name in ("inductor", "aot_eager_decomp_partition"))
-        return partitioned(graph, internals.for_compiler(inputs))
+        partitioned = tracing.partitioning(compiler, decompose=name in ("inductor", "aot_eager_decomp_partition"))
+        return partitioned(graph, tracing.for_compiler(inputs))
 
     return backend
 

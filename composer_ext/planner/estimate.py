@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from composer_ext.options import Options
-from composer_ext.planner.job import Job
+from composer_ext.core.options import Options
 from composer_ext.planner.replay import Replay, phases
 from composer_ext.planner.te_model import cached_weight_bytes
 from composer_ext.planner.timeline import (
@@ -21,6 +20,7 @@ from composer_ext.planner.timeline import (
 )
 from composer_ext.planner.tracer import Tracer
 from composer_ext.planner.units import Unit, Weights
+from composer_ext.planner.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Estimate:
 class Estimator:
     """Knows what does not depend on the plan. `plain` is the timeline with nothing recomputed."""
 
-    def __init__(self, job: Job, options: Options, tracer: Tracer, plain: Timeline) -> None:
+    def __init__(self, job: Workload, options: Options, tracer: Tracer, plain: Timeline) -> None:
         self.job, self.carried = job, tracer.carried
         self.weights = Weights(job, tracer.layers if options.fp8.all_gather else ())
         head, *blocks, tail = stretches(plain, [*tracer.blocks])

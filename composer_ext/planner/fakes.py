@@ -13,11 +13,11 @@ from torch.nn import functional
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
+from composer_ext.compat.tracing import tree_map_only
 from composer_ext.errors import ComposerExtError
-from composer_ext.planner.internals import tree_map_only
 
 
-def hollow_copy(
+def storageless_copy(
     model: nn.Module,
     optimizers: Sequence[Optimizer],
     place: AbstractContextManager[Any],

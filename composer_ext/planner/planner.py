@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from composer_ext.core.options import Options
 from composer_ext.errors import ComposerExtError
-from composer_ext.options import Options
 from composer_ext.planner.advice import over_budget
 from composer_ext.planner.chain import NANOSECONDS, Chain, Entry, Link
+from composer_ext.planner.choices import Choice, Choices, Recompute, checkpoint_settings
 from composer_ext.planner.estimate import Estimate, Estimator
 from composer_ext.planner.fakes import untraceable
-from composer_ext.planner.job import Job
-from composer_ext.planner.menu import Choice, Menu, Recompute, checkpoint_settings
 from composer_ext.planner.solver import least_budget, path_cost, path_peak, solve
 from composer_ext.planner.timeline import ROOT, Mark, Timeline, Work, inside, stretches
 from composer_ext.planner.tracer import Tracer
+from composer_ext.planner.workload import Workload
 
 
 class Row(NamedTuple):
@@ -39,13 +39,13 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, job: Job, options: Options) -> None:
+    def __init__(self, job: Workload, options: Options) -> None:
         self.job, self.options = job, options
         self._tracer = tracer = Tracer(job, options)
         self._names = names = [*tracer.blocks]
-        self._menu = menu = Menu(tracer.model, tracer.blocks, options, job.sharding)
-        self._choices = [menu.choices(index) for index in range(len(names))]
-        self._layouts = [menu.layouts(index) for index in range(len(names))]
+        self._available = available = Choices(tracer.model, tracer.blocks, options, job.sharding)
+        self._choices = [available.choices(index) for index in range(len(names))]
+        self._layouts = [available.layouts(index) for index in range(len(names))]
         by_block = zip(names, self._layouts, strict=True)
         self._marked = {name + unit for name, layouts in by_block for layout in layouts for unit in layout.units}
         self._timelines: dict[Hashable, Any] = {}
@@ -67,7 +67,7 @@ class Planner:
             share, path = found or self._solve(self.least()) or (None, [])
             solving += time.perf_counter() - started
             choices = [self._choices[i][chains[share].entries[i + 1][edge]] for i, edge in enumerate(path[1:-1])]
-            settings = self._menu.settings(choices, share)
+            settings = self._available.settings(choices, share)
             estimate = self.estimate(self.options.with_defaults(settings))
             if estimate.peak <= allowed:
                 return Plan(settings, estimate, self._rows(chains[share], path, choices), solving)
@@ -78,7 +78,7 @@ class Planner:
 
     def estimate(self, options: Options) -> Estimate:
         """From a trace of the whole model under exactly these options."""
-        units = self._menu.units(options)
+        units = self._available.units(options)
         estimate = self._estimator.estimate(self._whole(options), units)
         if options.fp8.backend != "none" and (options.fp8.start != "0ba" or options.fp8.stop):
             without_fp8 = self._estimator.estimate(self._whole(options, in_fp8=False), units)
@@ -125,7 +125,7 @@ class Planner:
                 runnable if first == index else own for first, own in zip(firsts, self._choices, strict=True)
             ]
         chains = {}
-        for share in self._menu.shares():
+        for share in self._available.shares():
             entries = {index: self._entries(index, share) for index in plain}
             links = [
                 Link(entries[first], plain[first], *stretch) for first, stretch in zip(firsts, blocks, strict=True)

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import flop_registry
 from torch.utils.hooks import RemovableHandle
 
-from composer_ext.planner.hardware import Hardware
-from composer_ext.planner.internals import (
+from composer_ext.compat.tracing import (
     CPU_ATTENTION,
     FP8_MATMUL,
     READ_NUMBER,
@@ -24,6 +23,7 @@ from composer_ext.planner.internals import (
     tree_unflatten,
     writes_in_place,
 )
+from composer_ext.planner.hardware import Hardware
 from composer_ext.planner.timeline import ACTIVATIONS, COPIES, LOSS, TRACED, WEIGHTS, Event, Mark, Timeline, Work
 
 aten = torch.ops.aten

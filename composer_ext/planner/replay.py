@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from composer_ext.planner.job import Job
 from composer_ext.planner.timeline import BUFFERS, GATHERED, GRADIENTS, KINDS, LOSS, ROOT, TRACED, Mark, Timeline, Work
 from composer_ext.planner.units import Unit, Weights
+from composer_ext.planner.workload import Workload
 
 
 class Phase(NamedTuple):
@@ -24,7 +24,7 @@ def phases(microbatches: int) -> dict[Phase, int]:
 
 
 class Replay:
-    def __init__(self, job: Job, weights: Weights, units: Mapping[str, Unit], phase: Phase) -> None:
+    def __init__(self, job: Workload, weights: Weights, units: Mapping[str, Unit], phase: Phase) -> None:
         self._job, self._weights, self._units, self.phase = job, weights, units, phase
         self.live = dict.fromkeys(KINDS, 0)
         self.total = self.peak = 0

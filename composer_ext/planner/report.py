@@ -8,14 +8,14 @@ import yaml
 from rich.table import Table
 
 from composer_ext.console import table
+from composer_ext.core.sizes import format_size
 from composer_ext.planner.estimate import Estimate
-from composer_ext.planner.job import Job
 from composer_ext.planner.planner import Plan
 from composer_ext.planner.timeline import KINDS, short_name
-from composer_ext.sizes import format_size
+from composer_ext.planner.workload import Workload
 
 
-def describe(job: Job) -> str:
+def describe(job: Workload) -> str:
     ranks = f"{job.world_size} × {job.hardware.title}"
     if job.sharding:
         ranks += f", each copy sharded over {job.shards}"
@@ -31,7 +31,7 @@ def as_yaml(settings: Mapping[str, Any]) -> str:
     return yaml.safe_dump(dict(settings), sort_keys=False, default_flow_style=None, width=116)
 
 
-def summary(job: Job, budget: int, columns: Mapping[str, Estimate]) -> Table:
+def summary(job: Workload, budget: int, columns: Mapping[str, Estimate]) -> Table:
     hardware, estimates = job.hardware, [*columns.values()]
     totals = [hardware.with_reserve(estimate.peak) for estimate in estimates]
     rows = [
@@ -61,7 +61,7 @@ def modules(plan: Plan) -> Table:
     return table("By module", columns, rows)
 
 
-def as_json(job: Job, budget: int, estimate: Estimate) -> dict[str, Any]:
+def as_json(job: Workload, budget: int, estimate: Estimate) -> dict[str, Any]:
     reserve = job.hardware.with_reserve(estimate.peak) - estimate.peak
     return {
         "peak_bytes": estimate.peak,
@@ -79,7 +79,7 @@ def modules_as_json(plan: Plan) -> list[dict[str, Any]]:
 
 
 def plot(
-    job: Job, budget: int, frontier: Sequence[tuple[int, float]], marked: Mapping[str, Estimate], path: Path
+    job: Workload, budget: int, frontier: Sequence[tuple[int, float]], marked: Mapping[str, Estimate], path: Path
 ) -> None:
     from matplotlib.figure import Figure
 

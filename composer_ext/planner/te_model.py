@@ -10,11 +10,11 @@ from packaging.version import Version
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from composer_ext.compat.tracing import FP8_MATMUL
+from composer_ext.core.fp8.backend import Backend
+from composer_ext.core.fp8.padding import call_padded
+from composer_ext.core.options import FP8Options, alignment
 from composer_ext.errors import ComposerExtError
-from composer_ext.fp8.backend import Backend
-from composer_ext.fp8.padding import call_padded
-from composer_ext.options import FP8Options, alignment
-from composer_ext.planner.internals import FP8_MATMUL
 
 # The oldest release in which we have seen a layer under FSDP2 quantize its weight again instead of keeping it.
 _REQUANTIZES_UNDER_FSDP2 = Version("2.19")

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from composer_ext.compat.tracing import FakeTensorMode, tree_flatten, tree_map_only
+from composer_ext.core.fp8.convert import load_backend
+from composer_ext.core.options import Options
+from composer_ext.core.transform import transform
 from composer_ext.errors import ComposerExtError
-from composer_ext.fp8.convert import load_backend
-from composer_ext.options import Options
 from composer_ext.planner.compiled import tracing_backend
-from composer_ext.planner.fakes import AsOnCuda, hollow_copy, untraceable
-from composer_ext.planner.internals import FakeTensorMode, tree_flatten, tree_map_only
-from composer_ext.planner.job import Job
+from composer_ext.planner.fakes import AsOnCuda, storageless_copy, untraceable
 from composer_ext.planner.recorder import Recorder
 from composer_ext.planner.te_model import ModelledTE
 from composer_ext.planner.timeline import ROOT, Mark, Timeline, between, with_offload
-from composer_ext.transform import transform
+from composer_ext.planner.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,12 @@ class _Layout:
 class Tracer:
     """One fake copy of the job's model, converted to FP8 once and checkpointed anew for each trace."""
 
-    def __init__(self, job: Job, options: Options) -> None:
+    def __init__(self, job: Workload, options: Options) -> None:
         self._job = job
         fsdp2 = job.sharding is not None and job.sharding.fsdp2
         backend = ModelledTE(options.fp8, fsdp2) if options.fp8.backend == "te" else load_backend(options)
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
-        self.model, _ = hollow_copy(job.model, (), self._mode, job.sharding.gather_dtype if job.sharding else None)
+        self.model, _ = storageless_copy(job.model, (), self._mode, job.sharding.gather_dtype if job.sharding else None)
         with self._faked():
             self._applied = transform(self.model.train(), options, backend=backend)
             self._batch = tree_map_only(Tensor, lambda tensor: _Layout.of(tensor).make(), job.batch)
@@ -106,7 +106,7 @@ class Tracer:
 
     def optimizer_step(self) -> tuple[int, int, float]:
         """Before sharding: the bytes of the optimizers' state, the most that a step adds, and its seconds."""
-        model, optimizers = hollow_copy(self._job.model, self._job.optimizers, self._mode)
+        model, optimizers = storageless_copy(self._job.model, self._job.optimizers, self._mode)
         with self._faked():
             for parameter in model.parameters():
                 parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None

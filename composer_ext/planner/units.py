@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from composer_ext.planner.job import Job
 from composer_ext.planner.timeline import ROOT
+from composer_ext.planner.workload import Workload
 
 
 class Unit(NamedTuple):
@@ -27,7 +27,7 @@ class Unit(NamedTuple):
 
 
 class Weights:
-    def __init__(self, job: Job, gathered_in_fp8: Collection[str]) -> None:
+    def __init__(self, job: Workload, gathered_in_fp8: Collection[str]) -> None:
         """`gathered_in_fp8` names the layers whose matrices are."""
         self._job, self._in_fp8 = job, gathered_in_fp8
         self.parameters = dict(job.model.named_parameters())

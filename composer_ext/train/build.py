@@ -10,18 +10,18 @@ from composer.devices import Device
 from composer.models import ComposerModel
 from composer.utils import ParallelismConfig, dist, get_device, reproducibility
 
-from composer_ext.config.data import BUILTIN, BYTES, LoaderConfig
-from composer_ext.config.run import RunConfig, loader_name
 from composer_ext.console import notice
-from composer_ext.data.build import build_loader, warn_if_not_held_out
-from composer_ext.data.tokenizer import build_tokenizer
 from composer_ext.errors import ComposerExtError, warn
-from composer_ext.models.build import build_model
 from composer_ext.optim.build import build_optimizer
-from composer_ext.saving.resume import explaining_load_errors, restore_random_state
 from composer_ext.train.components import build_algorithms, build_named, build_profiler, build_scheduler
+from composer_ext.train.config.data import BUILTIN, BYTES, LoaderConfig
+from composer_ext.train.config.run import RunConfig, loader_name
+from composer_ext.train.data.build import build_loader, warn_if_not_held_out
+from composer_ext.train.data.tokenizer import build_tokenizer
+from composer_ext.train.models.build import build_model
 from composer_ext.train.progress import Progress
-from composer_ext.train.scale_out import (
+from composer_ext.train.saving.resume import explaining_load_errors, restore_random_state
+from composer_ext.train.sharding_and_saving import (
     is_sharded,
     latest_filename,
     saving_callbacks,

@@ -8,10 +8,10 @@ from composer import Algorithm
 from composer.profiler import Profiler
 
 from composer_ext.algorithm import FP8Checkpointing
-from composer_ext.config.components import CLASSES
-from composer_ext.config.run import RunConfig
+from composer_ext.core.validation import settings_error
 from composer_ext.errors import ComposerExtError
-from composer_ext.validation import settings_error
+from composer_ext.train.config.components import CLASSES
+from composer_ext.train.config.run import RunConfig
 
 
 def build_named(section: str, entries: Mapping[str, Mapping[str, Any]]) -> list[Any]:

@@ -11,7 +11,7 @@ from composer.utils import dist
 from rich import progress
 
 from composer_ext.console import console
-from composer_ext.sizes import format_size
+from composer_ext.core.sizes import format_size
 
 _LINES_A_RUN = 10
 _MOST_SECONDS_BETWEEN_LINES = 60

@@ -10,9 +10,9 @@ from types import FrameType
 import torch.distributed
 from composer import Trainer
 
-from composer_ext.config.run import RunConfig
 from composer_ext.console import notice
 from composer_ext.train.build import build_trainer
+from composer_ext.train.config.run import RunConfig
 from composer_ext.train.divergence import StopOnDivergence
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)

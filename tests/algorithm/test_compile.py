@@ -3,9 +3,9 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd.graph import saved_tensors_hooks
 
-from composer_ext.checkpointing import compiling
+from composer_ext.core.recompute import compiling
+from composer_ext.core.transform import transform
 from composer_ext.errors import ComposerExtError, ComposerExtWarning
-from composer_ext.transform import transform
 from tests.awkward import llama, train_hugging_face
 from tests.tiny import QUICK_COMPILE, Block, Tiny, algorithm, assert_identical, loader, tokens, train
 

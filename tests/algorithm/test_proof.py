@@ -12,11 +12,11 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from composer_ext import ComposerExtError, FP8Checkpointing
-from composer_ext.checkpointing.blocks import find_blocks, parts
-from composer_ext.config.inherit import inherit
+from composer_ext.core.blocks import find_blocks, parts
+from composer_ext.core.inherit import inherit
+from composer_ext.core.options import Options
+from composer_ext.core.transform import transform
 from composer_ext.errors import ComposerExtWarning
-from composer_ext.options import Options
-from composer_ext.transform import transform
 from tests.awkward import llama, net, train_hugging_face
 from tests.tiny import Block, Tiny, algorithm, assert_identical, tokens, train, trainer
 

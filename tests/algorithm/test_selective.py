@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
-from composer_ext.checkpointing.keep import Keeper
-from composer_ext.checkpointing.stash import Stashed
+from composer_ext.core.recompute.keep import Keeper
+from composer_ext.core.recompute.stash import Stashed
+from composer_ext.core.transform import transform
 from composer_ext.errors import ComposerExtWarning
-from composer_ext.transform import transform
 from tests.memory import peak_bytes
 from tests.tiny import QUICK_COMPILE, Block, Tiny, algorithm, assert_identical, tokens, train
 

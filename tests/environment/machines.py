@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from packaging.version import Version
 
+from composer_ext.core.options import Options
 from composer_ext.environment.facts import FLASH, TE, Device, Facts, Import, Package, Tools, Torch
-from composer_ext.environment.job import Job, Layer
 from composer_ext.environment.rules import judge
-from composer_ext.options import Options
+from composer_ext.environment.run_spec import Layer, RunSpec
 
 CAPABILITIES = {"V100": (7, 0), "A100": (8, 0), "L40S": (8, 9), "H100": (9, 0), "B200": (10, 0), "RTX 5090": (12, 0)}
 WIDE_LAYERS = (Layer("ffn.up_proj", 4096, 16384, 32), Layer("ffn.down_proj", 16384, 4096, 32))
@@ -47,7 +47,7 @@ def machine(gpu="H100", te="2.19.0", cuda="12.6", cudnn="9.5.1", packages=(), fa
 def job(backend="te", recipe="tensorwise", fp8=(), checkpoint=(), compile="auto", **changes):
     fp8 = {"backend": backend, "recipe": recipe, **dict(fp8)}
     options = Options.model_validate({"fp8": fp8, "checkpoint": dict(checkpoint), "compile": compile})
-    return replace(Job(options, layers=WIDE_LAYERS, flash=True, head_size=128), **changes)
+    return replace(RunSpec(options, layers=WIDE_LAYERS, flash=True, head_size=128), **changes)
 
 
 def severities(facts, run):

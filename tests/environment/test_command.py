@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 
 from composer_ext.cli.main import main
-from composer_ext.config.load import load_config
+from composer_ext.core.options import FP8Options
 from composer_ext.environment.findings import IDS
 from composer_ext.environment.gpus import find_gpu, match_gpu
-from composer_ext.environment.layers import chosen, hf_layers, hf_settings, linears_of, mpt_layers
+from composer_ext.environment.layers import chosen, linears_of
 from composer_ext.errors import ComposerExtError
-from composer_ext.models.build import build_model
-from composer_ext.options import FP8Options
+from composer_ext.train.config.load import load_config
+from composer_ext.train.models.build import build_model
+from composer_ext.train.preflight.model_shapes import hf_layers, hf_settings, mpt_layers
 
 ROOT = Path(__file__).parents[2]
 FP8 = "algorithms.fp8_ckpt.fp8"

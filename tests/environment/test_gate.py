@@ -12,10 +12,11 @@ import torch
 import torchao.float8  # noqa: F401  (so that no test here needs a child)
 
 from composer_ext import ComposerExtError, EnvironmentCheck, FP8Checkpointing
-from composer_ext.config.load import load_config
+from composer_ext.core.options import Options
 from composer_ext.environment import gate, imports
 from composer_ext.errors import ComposerExtWarning
-from composer_ext.options import Options
+from composer_ext.train.config.load import load_config
+from composer_ext.train.preflight.gate import preflight
 from tests.environment.conftest import Site
 from tests.environment.machines import machine
 from tests.ranks import run_ranks
@@ -45,7 +46,7 @@ def test_the_quick_start_falls_back_with_one_short_warning_and_no_child(check, m
     monkeypatch.setattr(imports, "run_python", None)
     config = load_config("quickstart", [f"algorithms.fp8_ckpt.check={check}"])
     with pytest.warns(ComposerExtWarning) as warned:
-        gate.preflight(config, "quickstart")
+        preflight(config, "quickstart")
         assert gate.admit(config.fp8_ckpt, "cpu").fp8.backend == "emulated"
     (message,) = [str(warning.message) for warning in warned]
     assert message.startswith("Using the fallback `emulated` in place of `te`.")
@@ -140,7 +141,7 @@ def test_ranks_that_disagree_are_named_on_every_rank_and_none_hangs(tmp_path):
 def test_a_command_is_suggested_only_if_it_would_run():
     def advice(*overrides):
         with pytest.raises(ComposerExtError) as raised:
-            gate.preflight(load_config("mpt-3b", overrides), "my file.yaml", overrides)
+            preflight(load_config("mpt-3b", overrides), "my file.yaml", overrides)
         return raised.value.fix
 
     assert "composer-ext check 'my file.yaml' seed=1 algorithms.fp8_ckpt.fp8.fallback=emulated" in advice("seed=1")

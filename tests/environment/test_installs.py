@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from composer_ext.config.load import load_config
 from composer_ext.environment import imports
-from composer_ext.environment.gate import preflight
 from composer_ext.errors import ComposerExtError, ComposerExtWarning
+from composer_ext.train.config.load import load_config
+from composer_ext.train.preflight.gate import preflight
 from tests.te_harness.wheel import fetch
 
 ROOT = Path(__file__).parents[2]

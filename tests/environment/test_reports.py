@@ -10,8 +10,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from composer_ext.core.transform import transform
 from composer_ext.environment.findings import IDS
-from composer_ext.transform import transform
 from tests.awkward import CASES
 from tests.tiny import Tiny, algorithm, tokens
 

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from composer_ext.core.options import RECIPES
 from composer_ext.environment.compatibility import data
 from composer_ext.environment.facts import FLASH, TE, Device, Tools
 from composer_ext.environment.findings import IDS, errors
-from composer_ext.environment.job import Layer, StockFP8
 from composer_ext.environment.rules import judge
-from composer_ext.options import RECIPES
+from composer_ext.environment.run_spec import Layer, StockFP8
 from tests.environment.machines import CAPABILITIES, job, machine, only, package, severities
 
 SOURCE_BUILD = {TE: package("2.12.0.dev0+5671fd3", pure_python=False)}

@@ -6,15 +6,15 @@ import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from composer_ext.checkpointing.route import Router
-from composer_ext.config.load import load_config
+from composer_ext.cli.trials import run_checks, sample_data
+from composer_ext.cli.trials.probe import probe
+from composer_ext.cli.trials.rehearse import rehearse
+from composer_ext.core.fp8.backend import Backend
+from composer_ext.core.fp8.torchao import TorchaoLinear
+from composer_ext.core.recompute.route import Router
 from composer_ext.environment.findings import errors
-from composer_ext.fp8.backend import Backend
-from composer_ext.fp8.torchao import TorchaoLinear
-from composer_ext.models.block import Attention
-from composer_ext.trials import checkup, sample_data
-from composer_ext.trials.probe import probe
-from composer_ext.trials.rehearse import rehearse
+from composer_ext.train.config.load import load_config
+from composer_ext.train.models.block import Attention
 from tests.environment.machines import only
 
 FP8_CKPT = "algorithms.fp8_ckpt"
@@ -167,7 +167,7 @@ def test_the_rehearsal_fails_where_the_run_would(override, words):
 
 
 def test_a_backend_that_is_not_here_is_rehearsed_emulated(check, monkeypatch):
-    monkeypatch.setattr(checkup, "run_trial", lambda name, config, options, hide_te: rehearse(config, options))
+    monkeypatch.setattr(run_checks, "run_trial", lambda name, config, options, hide_te: rehearse(config, options))
     delayed = ["precision_config={amax_history_len: 4}", "model.vocab_size=256", "model.n_heads=160"]
     status, found = check("mpt-3b", *delayed, "--rehearse", "--gpu", "h100")
     assert (status, found["rehearsal"]["severity"]) == (1, "info")

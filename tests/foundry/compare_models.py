@@ -9,7 +9,7 @@ from llmfoundry.optim import DecoupledLionW as TheirLion
 
 from composer_ext.optim.decoupled import DecoupledLionW
 from tests.foundry.model_cases import INITS, MODELS
-from tests.models.small import SIZES, gradients, mpt, tokens, with_documents
+from tests.train.models.small import SIZES, gradients, mpt, tokens, with_documents
 
 
 def theirs_for(keys):

@@ -1,6 +1,6 @@
 """The settings under which our MPT is held against llm-foundry's."""
 
-from tests.models.small import GROUPED
+from tests.train.models.small import GROUPED
 
 
 def attention(**keys):

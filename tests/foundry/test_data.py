@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.data.loaders import PROSE, batches, loader, save_tokenizer, write_jsonl
+from tests.train.data.loaders import PROSE, batches, loader, save_tokenizer, write_jsonl
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ from streaming import MDSWriter
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from composer_ext.config.overrides import merged
+from composer_ext.train.config.overrides import merged
 from tests.te_harness.wheel import fetch
 from tests.tiny import assert_identical, differs
 

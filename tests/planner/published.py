@@ -1,11 +1,11 @@
 """The example of the published ILP (sanketpurandare/scyther, PR 10), rebuilt from its description."""
 
-from composer_ext.config.load import load_config
-from composer_ext.models.build import build_model
 from composer_ext.optim.build import build_optimizer
 from composer_ext.planner.hardware import Hardware
-from composer_ext.planner.job import job_for
 from composer_ext.planner.planner import Planner
+from composer_ext.planner.workload import workload_for
+from composer_ext.train.config.load import load_config
+from composer_ext.train.models.build import build_model
 
 BUDGET = int(2.5 * 2**30)
 # It gives no memory bandwidth or launch time. These two are what the planner assumes of an H100.
@@ -29,4 +29,4 @@ def planner(blocks=6):
     config = load_config("mpt-3b", [*OVERRIDES, f"model.n_layers={blocks}"])
     model = build_model(config.model, meta=True)
     optimizers = [build_optimizer(config.optimizer, model)]
-    return Planner(job_for(config, config.fp8_ckpt, model, optimizers, HARDWARE, 8, 8), config.fp8_ckpt)
+    return Planner(workload_for(config, config.fp8_ckpt, model, optimizers, HARDWARE, 8, 8), config.fp8_ckpt)

@@ -14,9 +14,9 @@ import torch.distributed
 from torch.distributed.tensor import DTensor
 from torch.profiler import ProfilerActivity, profile
 
-from composer_ext.config.load import load_config
-from composer_ext.planner.request import Request, prepare
 from composer_ext.train.build import build_trainer
+from composer_ext.train.config.load import load_config
+from composer_ext.train.plan_request import PlanRequest, prepare
 
 SMALL = [
     "model.d_model=64",
@@ -43,7 +43,7 @@ def small(*overrides):
 
 
 def planner_for(*overrides, **request):
-    return prepare(small(*overrides), Request(**{"gpu": "cpu", "budget": "1GiB", **request}))[0]
+    return prepare(small(*overrides), PlanRequest(**{"gpu": "cpu", "budget": "1GiB", **request}))[0]
 
 
 def budget_at(planner, position):

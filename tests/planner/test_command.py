@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from composer_ext.cli.main import main
-from composer_ext.options import Options
+from composer_ext.core.options import Options
 from tests.planner.runs import FSDP, SMALL, llama
 
 SHARDED = [*SMALL, FSDP, "global_train_batch_size=32", "model.n_layers=3", "--gpu", "h100", "--world-size", "4"]

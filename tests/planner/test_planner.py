@@ -5,17 +5,17 @@ import pytest
 import torch
 from torch import nn
 
+from composer_ext.core.options import Options
+from composer_ext.core.selectors import select
+from composer_ext.core.sizes import parse_size
 from composer_ext.errors import ComposerExtError
-from composer_ext.options import Options
 from composer_ext.planner.advice import OverBudgetError
 from composer_ext.planner.hardware import CPU
-from composer_ext.planner.job import Job, Sharding
 from composer_ext.planner.microbatch import find_microbatch
 from composer_ext.planner.planner import Planner
 from composer_ext.planner.timeline import ACTIVATIONS, COPIES, GATHERED, GRADIENTS, STATE, STEP, WEIGHTS
 from composer_ext.planner.tracer import Tracer
-from composer_ext.selectors import select
-from composer_ext.sizes import parse_size
+from composer_ext.planner.workload import FSDPSetup, Workload
 from tests.planner import published
 from tests.planner.runs import EVERY_MICROBATCH, FSDP, budget_at, planner_for
 from tests.tiny import QUICK_COMPILE, Block, Tiny, tokens
@@ -33,7 +33,7 @@ def sharded():
 
 def tiny_planner(model, optimizer=None, hardware=CPU, sharding=None, **options):
     optimizer = optimizer or torch.optim.SGD(model.parameters())
-    job = Job(model, [optimizer], tokens(4, 64), 1, hardware, sharding.shards if sharding else 1, sharding)
+    job = Workload(model, [optimizer], tokens(4, 64), 1, hardware, sharding.shards if sharding else 1, sharding)
     return Planner(job, Options(fp8={"backend": "none"}, **options))
 
 
@@ -99,7 +99,7 @@ def test_the_whole_trace_overrules_stages_that_promise_too_much():
     ids=str,
 )
 def test_given_settings_stay_and_the_plan_is_valid_beside_them(given):
-    sharding = Sharding(1, 2, True, torch.float32, torch.float32, holds_gradients=False)
+    sharding = FSDPSetup(1, 2, True, torch.float32, torch.float32, holds_gradients=False)
     planner = tiny_planner(Tiny(dropout=0), sharding=sharding, **given)
     for position in (0, 2):
         settings = planner.plan(budget_at(planner, position)).settings
@@ -110,7 +110,7 @@ def test_given_settings_stay_and_the_plan_is_valid_beside_them(given):
 def test_a_weight_tied_across_blocks_stays_out_of_their_units():
     model = Tiny(dropout=0)
     model.model.blocks[2].ffn[0].weight = model.model.blocks[0].ffn[0].weight
-    sharding = Sharding(1, 2, True, torch.float32, torch.float32, holds_gradients=False)
+    sharding = FSDPSetup(1, 2, True, torch.float32, torch.float32, holds_gradients=False)
     units = tiny_planner(model, sharding=sharding).plan(2**30).settings["fsdp_units"]
     assert not {"blocks.0", "blocks.2", "blocks.0.ffn", "blocks.2.ffn", "blocks.*.ffn", "blocks.*.ffn.0"} & {*units}
 

@@ -5,11 +5,11 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.checkpoint import checkpoint
 
 from composer_ext import ComposerExtError, EnvironmentCheck
-from composer_ext.config.load import load_config
+from composer_ext.cli.trials.probe import probe
+from composer_ext.core.fp8.te import TEBackend
+from composer_ext.core.transform import transform
 from composer_ext.environment.findings import errors
-from composer_ext.fp8.te import TEBackend
-from composer_ext.transform import transform
-from composer_ext.trials.probe import probe
+from composer_ext.train.config.load import load_config
 from tests.te.test_exact import Stock
 from tests.te_harness import CALLS
 from tests.tiny import Block, Tiny, algorithm, loader, train
@@ -40,7 +40,9 @@ def test_the_probe_fails_when_torchs_checkpoint_is_planted(recipe, layers_notice
     monkeypatch.setattr(te, "checkpoint", planted)
     if not layers_notice:  # Then the reentrant checkpoint raises nothing, and only the comparison can tell.
         monkeypatch.setattr(TEBackend, "_runs_in_fp8", lambda *_: True)
-        monkeypatch.setattr("composer_ext.fp8.te_delayed.DelayedScaling.with_own_scales", lambda _, run, layers: run)
+        monkeypatch.setattr(
+            "composer_ext.core.fp8.te_delayed.DelayedScaling.with_own_scales", lambda _, run, layers: run
+        )
     non_reentrant, reentrant = errors(probed(recipe))
     assert non_reentrant.id == reentrant.id == "probe-checkpoint"
     assert ("recomputed without FP8" if layers_notice else "gradients differ by") in reentrant.message

@@ -7,15 +7,16 @@ from hypothesis import HealthCheck, given, settings
 from torch.utils.checkpoint import CheckpointError, checkpoint
 from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 
-from composer_ext import ComposerExtError, transform
+from composer_ext import ComposerExtError
+from composer_ext.core import transform
 from tests.awkward import CASES, OutOfMemory, net
 from tests.drawn import draws, gradients
-from tests.models.small import mpt
-from tests.models.small import tokens as mpt_tokens
 from tests.te_harness import CALLS
 from tests.te_harness.extension import VERSION, tex
 from tests.te_harness.pretend_cuda import CUDA_GENERATOR
 from tests.tiny import QUICK_COMPILE, Block, Tiny, algorithm, assert_identical, differs, train
+from tests.train.models.small import mpt
+from tests.train.models.small import tokens as mpt_tokens
 
 MODES = pytest.mark.parametrize("reentrant", [False, True])
 # 3 blocks of 4 layers, in 4 steps of 2 microbatches.

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.sharding.exactness import MODES, jobs_in_their_trainers, ours
-from tests.sharding.jobs import gap, on_ranks, train
+from tests.parallel.exactness import MODES, jobs_in_their_trainers, ours
+from tests.parallel.jobs import gap, on_ranks, train
 from tests.te_harness import CALLS
 from tests.te_harness.extension import VERSION
 

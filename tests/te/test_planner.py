@@ -8,13 +8,13 @@ import torch
 from packaging.version import Version
 from torch.distributed.device_mesh import init_device_mesh
 
-from composer_ext.options import Options
+from composer_ext.core.options import Options
+from composer_ext.core.transform import transform
+from composer_ext.parallel.shard import shard
 from composer_ext.planner.hardware import CPU
-from composer_ext.planner.job import Job, Sharding
 from composer_ext.planner.timeline import ROOT, Mark, Work
 from composer_ext.planner.tracer import Tracer
-from composer_ext.sharding.shard import shard
-from composer_ext.transform import transform
+from composer_ext.planner.workload import FSDPSetup, Workload
 from tests.planner.runs import levels
 from tests.ranks import run_ranks
 from tests.tiny import Tiny, tokens
@@ -25,7 +25,7 @@ def options_for(recipe, **checkpoint):
 
 
 def predicted(options, sharding=None):
-    tracer = Tracer(Job(Tiny(width=128, dropout=0), [], tokens(2, 64), 1, CPU, sharding=sharding), options)
+    tracer = Tracer(Workload(Tiny(width=128, dropout=0), [], tokens(2, 64), 1, CPU, sharding=sharding), options)
     timeline = tracer.whole(options, [])
     return sum(
         sum(item.net) for item in timeline[: timeline.index(Mark("forward_end", ROOT))] if isinstance(item, Work)
@@ -60,7 +60,7 @@ def test_what_a_forward_keeps(recipe, checkpoint):
 
 def test_under_fsdp2_recent_releases_keep_no_fp8_weight():
     options = options_for("delayed", targets="none")
-    expected = predicted(options, Sharding(1, 2, True, torch.float32, torch.float32, holds_gradients=False))
+    expected = predicted(options, FSDPSetup(1, 2, True, torch.float32, torch.float32, holds_gradients=False))
     assert (expected < 0.9 * predicted(options)) == (Version(os.environ["TE_VERSION"]) >= Version("2.19"))
     root = 4 * (48 + 2) * 128  # Its weights stay gathered.
     assert run_ranks(2, measured, options, True) == pytest.approx([expected + root] * 2, rel=0.02)

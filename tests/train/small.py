@@ -1,6 +1,6 @@
 """The quick start, made small enough to run many times."""
 
-from composer_ext.config.load import load_config
+from composer_ext.train.config.load import load_config
 
 SMALL = [
     *("model.d_model=32", "model.n_heads=2", "max_seq_len=16", "global_train_batch_size=4", "max_duration=4ba"),

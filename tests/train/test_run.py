@@ -9,11 +9,11 @@ import pytest
 import torch
 from composer.callbacks import CheckpointSaver
 
-from composer_ext.config.components import CLASSES, signatures
-from composer_ext.config.load import load_config
 from composer_ext.errors import ComposerExtError, ComposerExtWarning
 from composer_ext.train.build import build_trainer
 from composer_ext.train.components import build_scheduler
+from composer_ext.train.config.components import CLASSES, signatures
+from composer_ext.train.config.load import load_config
 from composer_ext.train.divergence import StopOnDivergence
 from composer_ext.train.run import run
 from tests.train.small import NO_FP8, logged, small

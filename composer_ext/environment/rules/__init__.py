@@ -2,8 +2,8 @@
 
 from composer_ext.environment.facts import Facts
 from composer_ext.environment.findings import Finding
-from composer_ext.environment.job import Job
 from composer_ext.environment.rules import flash, hardware, libraries, model, run, te_install, te_release
+from composer_ext.environment.run_spec import RunSpec
 
 # An error from one of these is what `fp8.fallback` is for.
 _BACKEND_RULES = (
@@ -35,9 +35,9 @@ _OTHER_RULES = (
 )
 
 
-def judge_backend(facts: Facts, job: Job) -> list[Finding]:
+def judge_backend(facts: Facts, job: RunSpec) -> list[Finding]:
     return [finding for rule in _BACKEND_RULES for finding in rule(facts, job)]
 
 
-def judge(facts: Facts, job: Job) -> list[Finding]:
+def judge(facts: Facts, job: RunSpec) -> list[Finding]:
     return judge_backend(facts, job) + [finding for rule in _OTHER_RULES for finding in rule(facts, job)]

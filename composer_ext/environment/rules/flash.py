@@ -9,19 +9,19 @@ from packaging.version import Version
 from composer_ext.environment.compatibility import before, data, row_for, series
 from composer_ext.environment.facts import FLASH, Facts
 from composer_ext.environment.findings import Finding, Severity
-from composer_ext.environment.job import Job
 from composer_ext.environment.rules.fixes import install_flash, torch_abi
 from composer_ext.environment.rules.te_release import te_in_use
+from composer_ext.environment.run_spec import RunSpec
 
 # TE compares Version objects. A pip specifier would ignore a local suffix, which TE does not.
 _COMPARE = {">=": operator.ge, "<=": operator.le, "<": operator.lt, "!=": operator.ne}
 
 
-def flash_in_use(facts: Facts, job: Job) -> bool:
+def flash_in_use(facts: Facts, job: RunSpec) -> bool:
     return job.flash and facts.on_gpu and _obstacle(facts, job) is None
 
 
-def attention(facts: Facts, job: Job) -> Iterator[Finding]:
+def attention(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     if not job.flash or not facts.on_gpu:
         return
     if obstacle := _obstacle(facts, job):
@@ -38,7 +38,7 @@ def attention(facts: Facts, job: Job) -> Iterator[Finding]:
         yield Finding("flash-import", "error", message, install_flash(facts, rebuild=True))
 
 
-def te_range(facts: Facts, job: Job) -> Iterator[Finding]:
+def te_range(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     te, flash, known = te_in_use(facts, job), facts.version(FLASH), data()["te"]
     if not te:
         return
@@ -57,7 +57,7 @@ def te_range(facts: Facts, job: Job) -> Iterator[Finding]:
         yield Finding("flash-version", severity, message, install_flash(facts, for_te=True))
 
 
-def _obstacle(facts: Facts, job: Job) -> Finding | None:
+def _obstacle(facts: Facts, job: RunSpec) -> Finding | None:
     """Why the model will use SDPA although it asks for flash-attn."""
     limits, version = data()["flash"], facts.version(FLASH)
     instead, accept = "so attention runs on torch's SDPA.", "To accept that, waive flash-unsupported."

@@ -8,11 +8,11 @@ from packaging.version import Version
 from composer_ext.environment.compatibility import before, data, row_for, series
 from composer_ext.environment.facts import TE, Facts
 from composer_ext.environment.findings import Finding
-from composer_ext.environment.job import Job
 from composer_ext.environment.rules.fixes import cuda_major, install_torch, use_cudnn
+from composer_ext.environment.run_spec import RunSpec
 
 
-def fp8_gpu(facts: Facts, job: Job) -> Iterator[Finding]:
+def fp8_gpu(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     if not job.needs_fp8_gpu:
         return
     if not facts.on_gpu:
@@ -48,7 +48,7 @@ def fp8_gpu(facts: Facts, job: Job) -> Iterator[Finding]:
         yield Finding("cuda-version", "error", message, fix)
 
 
-def driver(facts: Facts, job: Job) -> Iterator[Finding]:
+def driver(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     cuda, drivers = facts.torch.cuda, data()["driver"]
     floor = drivers["floor"].get(cuda_major(facts))
     if facts.assumed:
@@ -67,7 +67,7 @@ def driver(facts: Facts, job: Job) -> Iterator[Finding]:
             yield Finding("driver-version", "info", f"{message} ships with {shipped}. This usually works.", fix)
 
 
-def torch_build(facts: Facts, job: Job) -> Iterator[Finding]:
+def torch_build(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     cuda, floor = facts.torch.cuda, data()["cuda_for"]["blackwell"]
     if facts.assumed and "torch" in facts.present and not cuda:
         yield Finding("cuda-version", "error", "This torch is built without CUDA.", install_torch(facts, "cu128"))
@@ -76,14 +76,14 @@ def torch_build(facts: Facts, job: Job) -> Iterator[Finding]:
         yield Finding("cuda-version", "error", message, install_torch(facts, "cu128"))
 
 
-def gpu_count(facts: Facts, job: Job) -> Iterator[Finding]:
+def gpu_count(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     if facts.devices and not facts.assumed and facts.local_ranks > len(facts.devices):
         count = len(facts.devices)
         message = f"{facts.local_ranks} ranks were started on this node, and torch sees {count} GPUs."
         yield Finding("gpu-count", "error", message, f"Launch with `composer -n {count}`.")
 
 
-def duplicate_libraries(facts: Facts, job: Job) -> Iterator[Finding]:
+def duplicate_libraries(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     loaded = [PurePosixPath(path) for path in facts.imports[TE].loaded] if TE in facts.imports else []
     if job.backend != "te":
         return

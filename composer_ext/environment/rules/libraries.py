@@ -9,12 +9,12 @@ from packaging.specifiers import SpecifierSet
 from composer_ext.environment.compatibility import before, data, row_for, series
 from composer_ext.environment.facts import FLASH, TE, Facts
 from composer_ext.environment.findings import Finding, Severity
-from composer_ext.environment.job import FP8_KEY, Job
 from composer_ext.environment.rules.fixes import install_torch, suggested
 from composer_ext.environment.rules.flash import flash_in_use
+from composer_ext.environment.run_spec import FP8_KEY, RunSpec
 
 
-def used(facts: Facts, job: Job) -> set[str]:
+def used(facts: Facts, job: RunSpec) -> set[str]:
     """The libraries that this job would import."""
     libraries = {
         "torch": True,
@@ -26,12 +26,12 @@ def used(facts: Facts, job: Job) -> set[str]:
     return {name for name, is_used in libraries.items() if is_used}
 
 
-def torch(facts: Facts, job: Job) -> Iterator[Finding]:
+def torch(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     if failure := _fault(facts, "torch"):
         yield Finding("torch-import", "error", failure, install_torch(facts))
 
 
-def composer(facts: Facts, job: Job) -> Iterator[Finding]:
+def composer(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     name = "mosaicml" if "mosaicml" in facts.packages else "composer"
     version, torch_version = facts.version(name), facts.version("torch")
     if not version or before(version, suggested("mosaicml")):
@@ -48,7 +48,7 @@ def composer(facts: Facts, job: Job) -> Iterator[Finding]:
             yield Finding("composer-version", "warning", message, fix)
 
 
-def triton(facts: Facts, job: Job) -> Iterator[Finding]:
+def triton(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     compiles = "triton" in used(facts, job)
     if not compiles and not (job.backend == "te" and facts.on_gpu):  # TE imports triton, and seldom runs it.
         return
@@ -65,14 +65,14 @@ def triton(facts: Facts, job: Job) -> Iterator[Finding]:
         yield Finding("triton-version", severity, message, fix)
 
 
-def compiler(facts: Facts, job: Job) -> Iterator[Finding]:
+def compiler(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     if job.uses_inductor and not facts.tools.compiler:
         severity: Severity = "warning" if facts.on_gpu else "error"  # On a GPU, a plain C compiler is enough.
         fix = f"apt-get install g++, or set `{FP8_KEY}.compile=false`."
         yield Finding("compiler-missing", severity, "Blocks are compiled, and no C++ compiler is on PATH.", fix)
 
 
-def torchao(facts: Facts, job: Job) -> Iterator[Finding]:
+def torchao(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     if "torchao" not in used(facts, job):
         return
     version, torch_version, known = facts.version("torchao"), facts.version("torch"), data()["torchao"]
@@ -94,7 +94,7 @@ def torchao(facts: Facts, job: Job) -> Iterator[Finding]:
         yield Finding("torchao-version", "warning", message, fix)
 
 
-def newer_releases(facts: Facts, job: Job) -> Iterator[Finding]:
+def newer_releases(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     for name, newest in data()["newest"].items():
         version = facts.version(name)
         if version and name in {"mosaicml", *used(facts, job)} and series(version) > series(newest):

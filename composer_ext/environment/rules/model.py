@@ -3,17 +3,17 @@
 import shlex
 from collections.abc import Iterable, Iterator
 
+from composer_ext.core.options import alignment
+from composer_ext.core.sizes import format_size
 from composer_ext.environment.compatibility import data
 from composer_ext.environment.facts import Facts
 from composer_ext.environment.findings import Finding
-from composer_ext.environment.job import FP8_KEY, Job, Layer
-from composer_ext.options import alignment
-from composer_ext.sizes import format_size
+from composer_ext.environment.run_spec import FP8_KEY, Layer, RunSpec
 
 _ADD_FP8_CKPT = "Add `fp8_ckpt` (FP8Checkpointing) to the algorithms"
 
 
-def shapes(facts: Facts, job: Job) -> Iterator[Finding]:
+def shapes(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     if job.backend == "none" or job.layers is None:
         return
     multiple, fitting = alignment(job.recipe), _fitting(job)
@@ -34,7 +34,7 @@ def shapes(facts: Facts, job: Job) -> Iterator[Finding]:
         yield Finding("layer-shape", "warning", f"{found} They stay out of FP8.", f"{resize}.")
 
 
-def speed(facts: Facts, job: Job) -> Iterator[Finding]:
+def speed(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     if not job.needs_fp8_gpu or not facts.on_gpu:
         return
     if job.backend == "torchao" and job.options.compile_keywords is None:
@@ -50,7 +50,7 @@ def speed(facts: Facts, job: Job) -> Iterator[Finding]:
         yield Finding("layer-small", "warning", message, f"Measure it with `composer-ext compare YAML`, or {fix}")
 
 
-def weight_copies(facts: Facts, job: Job) -> Iterator[Finding]:
+def weight_copies(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     holds_copies = job.options.fp8.cache_weights or job.options.checkpoint.targets != "all"
     weights = sum(layer.in_features * layer.out_features * layer.count for layer in _fitting(job))
     if job.backend == "te" and holds_copies and weights:
@@ -61,7 +61,7 @@ def weight_copies(facts: Facts, job: Job) -> Iterator[Finding]:
         yield Finding("fp8-memory", "info", message, "See what fits: composer-ext plan YAML")
 
 
-def stock_fp8(facts: Facts, job: Job) -> Iterator[Finding]:
+def stock_fp8(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     if not job.stock or not job.layers:
         return
     if job.stock.torch_checkpoint:
@@ -72,7 +72,7 @@ def stock_fp8(facts: Facts, job: Job) -> Iterator[Finding]:
         yield Finding("te-extra-state", "warning", message, f"{_ADD_FP8_CKPT}, or use `state_dict_type: full`.")
 
 
-def _fitting(job: Job) -> list[Layer]:
+def _fitting(job: RunSpec) -> list[Layer]:
     return [layer for layer in job.layers or () if layer.fits(alignment(job.recipe))]
 
 

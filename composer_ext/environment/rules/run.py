@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from composer_ext.environment.facts import Facts
 from composer_ext.environment.findings import Finding
-from composer_ext.environment.job import Job
+from composer_ext.environment.run_spec import RunSpec
 
 
-def batch_sizes(facts: Facts, job: Job) -> Iterator[Finding]:
+def batch_sizes(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     if job.global_batch is None:
         return
     ranks = facts.world_size
@@ -25,7 +25,7 @@ def batch_sizes(facts: Facts, job: Job) -> Iterator[Finding]:
         yield Finding("batch-size", "warning", message, f"Set `device_train_microbatch_size={even}`.")
 
 
-def paths(facts: Facts, job: Job) -> Iterator[Finding]:
+def paths(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     for key, fault in facts.path_faults.items():
         if key == "save_folder":
             yield Finding("save-path", "error", f"{key}: {fault}", "Choose another with `save_folder=PATH`.")

@@ -8,13 +8,13 @@ from packaging.version import Version
 from composer_ext.environment.compatibility import before, data, series
 from composer_ext.environment.facts import FLASH, TE, Facts
 from composer_ext.environment.findings import Finding
-from composer_ext.environment.job import Job
 from composer_ext.environment.rules import fixes
+from composer_ext.environment.run_spec import RunSpec
 
 _NEEDS_DRIVER = re.compile(r"0 active drivers|libcuda\.so|no NVIDIA driver|libnvidia-ml")
 
 
-def installation(facts: Facts, job: Job) -> Iterator[Finding]:
+def installation(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     if job.backend != "te":
         yield from _unused(facts)
         return

@@ -7,16 +7,16 @@ from packaging.version import Version
 from composer_ext.environment.compatibility import before, data, row_for
 from composer_ext.environment.facts import TE, Facts
 from composer_ext.environment.findings import Finding
-from composer_ext.environment.job import Job
 from composer_ext.environment.rules.fixes import install_te, install_torch
+from composer_ext.environment.run_spec import RunSpec
 
 
-def te_in_use(facts: Facts, job: Job) -> Version | None:
+def te_in_use(facts: Facts, job: RunSpec) -> Version | None:
     """TE's version, if this job runs on it."""
     return facts.version(TE) if job.backend == "te" else None
 
 
-def recipe(facts: Facts, job: Job) -> Iterator[Finding]:
+def recipe(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     if te := te_in_use(facts, job):
         needs = data()["recipes"][job.recipe]
         on_blackwell = any(major >= 10 for major, _ in facts.capabilities)
@@ -28,7 +28,7 @@ def recipe(facts: Facts, job: Job) -> Iterator[Finding]:
             )
 
 
-def recompute(facts: Facts, job: Job) -> Iterator[Finding]:
+def recompute(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     te, reentrant = te_in_use(facts, job), job.options.checkpoint.reentrant
     if not te or not job.recomputes or before(te, data()["recipes"][job.recipe]["te"]):
         return
@@ -43,7 +43,7 @@ def recompute(facts: Facts, job: Job) -> Iterator[Finding]:
             yield Finding("te-recompute", "error", message, install_te(facts))
 
 
-def cuda_libraries(facts: Facts, job: Job) -> Iterator[Finding]:
+def cuda_libraries(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     te, cuda, cudnn, known = te_in_use(facts, job), facts.torch.cuda, facts.torch.cudnn, data()["te"]
     if not te or not cuda:
         return

@@ -1,0 +1,1 @@
+"""`composer-ext compare`: bf16 against each FP8 backend and recipe."""

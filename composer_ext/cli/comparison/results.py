@@ -1,0 +1,117 @@
+"""Measurements become figures and advice. The fields of these classes are `compare --json`'s."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, median, quantiles
+
+from composer_ext.cli.comparison.process import Measurement, Status
+from composer_ext.cli.comparison.variants import Variant
+
+_MAX_LOSS_GAP = 0.02
+_MIN_GAIN = 0.03
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    backend: str
+    recipe: str | None
+    checkpointing: bool
+    overrides: list[str]
+    status: Status
+    message: str
+    microbatch: int | None
+    tokens_per_second: float | None
+    spread: float | None
+    """The interquartile range of the step times, over their median."""
+    tflops: float | None
+    mfu: float | None
+    peak_bytes: int | None
+    loss_gap: float | None
+    """Mean loss over the second half of the steps, less the baseline's."""
+    losses: list[float]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    yaml: str
+    device: str
+    world_size: int
+    parameters: int | None
+    variants: list[Row]
+    best: str | None
+    advice: str
+    notes: list[str]
+
+
+def rows_of(results: Sequence[tuple[Variant, Measurement]], peak_tflops: float | None) -> list[Row]:
+    baseline = next((found.losses for variant, found in results if variant.backend == "none" and found.losses), None)
+    rows = []
+    for variant, found in results:
+        # Emulation's time and memory are those of the emulator, and say nothing of FP8.
+        timed = found.status == "ok" and variant.backend != "emulated"
+        seconds = median(found.step_seconds) if timed else None
+        tflops = found.flops_per_step / seconds / 1e12 if seconds else None
+        rows.append(
+            Row(
+                variant.name,
+                variant.backend,
+                variant.recipe,
+                variant.checkpointing,
+                list(variant.overrides),
+                found.status,
+                found.message,
+                microbatch=found.microbatch or None,
+                tokens_per_second=found.tokens_per_step / seconds if seconds else None,
+                spread=_interquartile_range(found.step_seconds) / seconds if seconds else None,
+                tflops=tflops,
+                mfu=tflops / peak_tflops if tflops and peak_tflops else None,
+                peak_bytes=found.peak_bytes if timed else None,
+                loss_gap=_late_loss(found.losses) - _late_loss(baseline) if baseline and found.losses else None,
+                losses=found.losses,
+            )
+        )
+    return rows
+
+
+def advise(rows: Sequence[Row]) -> tuple[str | None, str]:
+    """The variant to use, and a sentence that says why."""
+    timed = sorted((row for row in rows if row.tokens_per_second), key=_speed, reverse=True)
+    plain = next((row for row in timed if row.backend == "none"), None)
+    fp8 = [row for row in timed if row.backend != "none"]
+    sound = [row for row in fp8 if (row.loss_gap or 0) <= _MAX_LOSS_GAP * _late_loss(row.losses)]
+    if not timed:
+        return None, "No variant could be timed, so there is nothing to recommend."
+    if plain is None:
+        best, why = fp8[0], "Only FP8 variants ran, so neither their gain nor their loss gap is known."
+    elif not fp8:
+        best, why = plain, "No real FP8 ran here, so whether it pays is not known: run this on the GPU you train on."
+    elif not sound:
+        best, why = plain, f"FP8 loses here: its loss is more than {_MAX_LOSS_GAP:.0%} above the baseline's."
+    else:
+        ratio = _speed(sound[0]) / _speed(plain)
+        margin = max(_MIN_GAIN, plain.spread or 0, sound[0].spread or 0)
+        speeds = f"{sound[0].name} runs at {ratio:.2f}× the speed of {plain.name}, the fastest without FP8"
+        if ratio > 1 + margin:
+            best, why = sound[0], f"FP8 pays here: {speeds}."
+        elif ratio < 1 - margin:
+            best, why = plain, f"FP8 loses here: {speeds}."
+        else:
+            best, why = plain, f"FP8 does not pay here: {speeds}, which is within the {margin:.0%} taken as noise."
+    if plain and sound and sound[0] is not fp8[0]:
+        why += f" {fp8[0].name} is passed over for its loss gap."
+    return best.name, f"{why} Use {best.name}: {shlex.join(best.overrides)}"
+
+
+def _speed(row: Row) -> float:
+    return row.tokens_per_second or 0
+
+
+def _late_loss(losses: Sequence[float]) -> float:
+    return fmean(losses[len(losses) // 2 :])
+
+
+def _interquartile_range(values: Sequence[float]) -> float:
+    low, _, high = quantiles(values, method="inclusive") if len(values) > 1 else (0, 0, 0)
+    return high - low

@@ -1,0 +1,80 @@
+"""What a backend provides. The base class is `backend: none`."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+
+from composer_ext.core.options import FP8Options
+
+Role = Literal["input", "weight", "gradient"]
+# For each layer, the delayed recipe's tensors by name.
+Scales = dict[str, dict[str, Tensor]]
+
+
+@dataclass
+class Switch:
+    """Whether FP8 is on. Layers read it as they run, so a toggle replaces nothing."""
+
+    on: bool = True
+    # Set by a layer that has run in FP8 outside the compiler, which allows no such side effect.
+    reached: bool = False
+
+
+class Backend:
+    library = ""
+    checkpoint_name = "torch.utils.checkpoint"
+    # Whether torch.compile can trace through the backend's checkpoint.
+    traceable = True
+
+    def __init__(self, options: FP8Options) -> None:
+        self.options = options
+        self.switch = Switch(on=options.backend != "none")
+
+    def convert(self, layer: nn.Linear) -> nn.Module:
+        """An FP8 layer that holds the very same Parameters."""
+        return layer
+
+    def is_native(self, module: nn.Module) -> bool:
+        """Whether the model's author built this layer from the backend's library."""
+        return False
+
+    def adopt(self, layer: nn.Module, in_fp8: bool) -> None:
+        """Prepare a native layer to run under this backend."""
+
+    def autocast(self, enabled: bool) -> AbstractContextManager[Any]:
+        """The context of the model's own calls. It opens outside every checkpoint."""
+        return nullcontext()
+
+    def checkpoint(self, module: nn.Module, function: Callable[..., Any], *tensors: Tensor, reentrant: bool) -> Any:
+        """Run `function`, which runs `module`, now and once more during backward."""
+        return torch.utils.checkpoint.checkpoint(function, *tensors, use_reentrant=reentrant)
+
+    def caches_weights(self, layers: Mapping[str, nn.Module]) -> bool:
+        """Whether `cache_weights` takes effect, now that the model is sharded or not."""
+        return False
+
+    def start_step(self) -> None:
+        """The weights may have changed."""
+
+    def finish_microbatch(self) -> None:
+        """Backward is over."""
+
+    def scales(self, layers: Mapping[str, nn.Module]) -> Scales:
+        """What the recipe carries from step to step."""
+        return {}
+
+    def load_scales(self, layers: Mapping[str, nn.Module], scales: Scales) -> None:
+        """Restore what `scales` returned."""
+
+    def stored_scale(self, layer: nn.Module, role: Role) -> Tensor | None:
+        """The scale that the layer will apply, where that does not follow from the values themselves."""
+        return None
+
+    def format_of(self, role: Role) -> torch.dtype:
+        hybrid = self.options.recipe == "tensorwise"
+        return torch.float8_e5m2 if hybrid and role == "gradient" else torch.float8_e4m3fn

@@ -1,0 +1,73 @@
+"""Count the values that fall outside FP8's range, for each layer's input, weight and output gradient."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, get_args
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from composer_ext.core.fp8.backend import Backend, Role
+
+ROLES: tuple[Role, ...] = get_args(Role)
+_VALUES_A_SCALE = {"blockwise": 128, "mxfp8": 32}
+
+
+@torch.no_grad()
+def count_lost(values: Tensor, recipe: str, dtype: torch.dtype, stored_scale: Tensor | None) -> Tensor:
+    """How many values are flushed to zero, how many are clipped, and how many there are."""
+    limits = torch.finfo(dtype)
+    sizes = values.detach().reshape(-1, values.shape[-1]).abs().float()
+    if group := _VALUES_A_SCALE.get(recipe):
+        sizes = F.pad(sizes, (0, -sizes.shape[1] % group)).reshape(-1, group)
+    if stored_scale is not None:
+        scale = stored_scale.to(sizes.device)
+    elif recipe == "tensorwise":
+        scale = limits.max / sizes.max()
+    else:
+        scale = (limits.max / sizes.amax(dim=1, keepdim=True)).log2().floor().exp2()
+    # Rounding gives zero up to half the smallest subnormal, and the largest value up to half a step above it.
+    flushed = (sizes > 0) & (sizes <= limits.smallest_normal * limits.eps / 2 / scale)
+    clipped = sizes > limits.max * (1 + limits.eps / 4) / scale
+    return torch.stack([flushed.sum(), clipped.sum(), sizes.new_full((), values.numel(), dtype=torch.int64)])
+
+
+class RangeObserver:
+    """Hooks that count, on the device, until `stop`."""
+
+    def __init__(self, layers: Mapping[str, nn.Module], backend: Backend, device: torch.device) -> None:
+        self._backend = backend
+        # By layer, role, and what `count_lost` returns.
+        self.counts = torch.zeros(len(layers), len(ROLES), 3, dtype=torch.int64, device=device)
+        self._seen: set[tuple[int, Role]] = set()
+        self._handles: list[RemovableHandle] = [
+            layer.register_forward_hook(partial(self._observe, index), with_kwargs=True)
+            for index, layer in enumerate(layers.values())
+        ]
+
+    def stop(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _observe(self, index: int, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if not layer.training:
+            return
+        # A fused TE layer casts what its norm gives, which no hook sees.
+        if not hasattr(layer, "layer_norm_weight"):
+            self._count(index, layer, "input", (*args, *kwargs.values())[0])
+        weight = getattr(layer, "weight", None)
+        if isinstance(weight, Tensor) and type(weight) in (nn.Parameter, Tensor):
+            self._count(index, layer, "weight", weight)
+        output = output[0] if isinstance(output, tuple) else output
+        if output.requires_grad:
+            output.register_hook(partial(self._count, index, layer, "gradient"))
+
+    def _count(self, index: int, layer: nn.Module, role: Role, values: Tensor | None) -> None:
+        if values is None or not values.numel() or (index, role) in self._seen:  # A recompute shows it again.
+            return
+        self._seen.add((index, role))
+        backend = self._backend
+        counts = count_lost(values, backend.options.recipe, backend.format_of(role), backend.stored_scale(layer, role))
+        self.counts[index, ROLES.index(role)] = counts

@@ -1,0 +1,135 @@
+"""Convert, checkpoint and compile a model in place. This needs no Trainer."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+from composer_ext.core.blocks import find_blocks
+from composer_ext.core.fp8.backend import Backend, Switch
+from composer_ext.core.fp8.convert import Conversion, convert, load_backend
+from composer_ext.core.options import Options
+from composer_ext.core.recompute.other_libraries import refuse_other_checkpoints, take_over_gradient_checkpointing
+from composer_ext.core.recompute.regions import choose_regions, report_idle_options
+from composer_ext.core.recompute.route import Router
+from composer_ext.core.summary import summary_rows
+from composer_ext.errors import ComposerExtError
+
+_MARK = "fp8_ckpt_applied"
+
+
+def transform(
+    model: nn.Module,
+    options: Options,
+    precision_config: Mapping[str, Any] | None = None,
+    backend: Backend | None = None,
+) -> "Applied":
+    """`backend` stands in for the one that `options` name, as when planning for a machine elsewhere."""
+    _require_untouched(model)
+    took_over = take_over_gradient_checkpointing(model)
+    refuse_other_checkpoints(model)
+    blocks = find_blocks(model, options.blocks)
+    regions = choose_regions(blocks, options.checkpoint)  # A wrong selector stops us before the model has changed.
+    if options.budget is None:  # A plan may have no use for what was given, and may not be made yet.
+        report_idle_options(regions, len(blocks), options.checkpoint)
+    backend = backend or load_backend(options, precision_config)
+    conversion = convert(model, blocks, backend)
+    applied = Applied(model, backend, blocks, conversion, options)
+    applied.took_over_gradient_checkpointing = took_over
+    for block in blocks.values():
+        setattr(block, _MARK, True)
+    return applied
+
+
+class Applied:
+    """What `transform` did, and the means to run the result."""
+
+    def __init__(
+        self, model: nn.Module, backend: Backend, blocks: dict[str, nn.Module], conversion: Conversion, options: Options
+    ) -> None:
+        self.model, self.backend, self.blocks, self.conversion = model, backend, blocks, conversion
+        self.took_over_gradient_checkpointing = False
+        self._route(options)
+
+    def reroute(self, options: Options) -> None:
+        """Checkpoint and compile by other options. This works at any time between steps, also once sharded."""
+        self.router.unroute()
+        self._route(options)
+
+    def _route(self, options: Options) -> None:
+        self.options, self.regions = options, choose_regions(self.blocks, options.checkpoint)
+        backend = self.backend
+        self.router = Router(options.checkpoint, backend.checkpoint, backend.traceable, options.compile_keywords)
+        self.router.route(self.model, list(self.blocks.values()), self.regions)
+
+    @property
+    def layers(self) -> dict[str, nn.Module]:
+        return self.conversion.layers
+
+    @property
+    def switch(self) -> Switch:
+        return self.backend.switch
+
+    @contextmanager
+    def autocast(self, device_type: str, dtype: torch.dtype | None, training: bool) -> Iterator[None]:
+        """The context of a forward: the backend's FP8, with `dtype` around it."""
+        # A cached bf16 weight would add up a shared weight's gradients in bf16, but only where not recomputed.
+        with (
+            torch.autocast(device_type, dtype, enabled=dtype is not None, cache_enabled=False),
+            self.backend.autocast(enabled=training and self.switch.on),
+        ):
+            yield
+
+    def forward_backward(self, loss: Callable[[], torch.Tensor], new_step: bool = True) -> torch.Tensor:
+        """One microbatch outside a Trainer, in the Trainer's order: `loss()` under autocast, then its backward."""
+        if new_step:
+            self.backend.start_step()
+        device_type = next(self.model.parameters()).device.type
+        with self.autocast(device_type, autocast_dtype(device_type), self.model.training):
+            value = loss()
+        value.backward()
+        self.backend.finish_microbatch()
+        return value.detach()
+
+    def verify(self) -> None:
+        """Check that nothing has undone or doubled the work since."""
+        refuse_other_checkpoints(self.model)
+        present = set(self.model.modules())
+        lost = [name for name, layer in self.layers.items() if layer not in present]
+        lost += [type(module).__name__ for module in self.router.originals if module not in present]
+        if lost:
+            raise ComposerExtError(
+                f"{len(lost)} modules that fp8_ckpt had converted or checkpointed are gone, such as {lost[0]}.",
+                "Another algorithm or callback replaced them afterwards.",
+                "List fp8_ckpt after that algorithm, or leave those modules out of `checkpoint.targets`.",
+            )
+
+    def rows(self) -> dict[str, str]:
+        rows = summary_rows(self.options, self.backend, self.blocks, self.conversion, self.regions)
+        if self.took_over_gradient_checkpointing:
+            rows["Blocks checkpointed"] += "\nin place of the model's own gradient_checkpointing"
+        return rows
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """bf16 on a CPU is many times slower than fp32, so there what is not FP8 stays as it is."""
+    return torch.bfloat16 if device_type == "cuda" else None
+
+
+def _require_untouched(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if getattr(module, _MARK, False):
+            raise ComposerExtError(
+                f"`{name}` would be wrapped twice.",
+                "fp8_ckpt has been applied to this model already: it is listed twice, or an earlier Trainer had it.",
+                "List it once, and build the model anew for each Trainer.",
+            )
+        if isinstance(module, FSDPModule | FullyShardedDataParallel):
+            raise ComposerExtError(
+                f"`{name}` is sharded already.",
+                "FSDP would lose track of layers that are converted after it.",
+                "Let the Trainer shard the model, through `parallelism_config`.",
+            )

@@ -1,0 +1,129 @@
+"""Sharding inside Composer's Trainer: once before it loads, then the gradient reduction of each step."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from composer import Callback, Logger, State
+from composer.distributed.fsdp2_utils import sync_optimizer_and_model_params
+from composer.utils import dist
+from composer.utils.parallelism import FSDP2Config
+from torch.distributed.fsdp import FSDPModule
+
+from composer_ext.console import notice, table
+from composer_ext.core.blocks import find_blocks
+from composer_ext.core.options import Options
+from composer_ext.errors import warn
+from composer_ext.parallel.fsdp_options import FSDPSettings
+from composer_ext.parallel.mesh import build_mesh
+from composer_ext.parallel.shard import materialize, shard
+from composer_ext.parallel.units import choose_units
+
+
+class Transforms(Protocol):
+    """`FP8Checkpointing`, whose options are final only after its INIT."""
+
+    options: Options
+
+
+@dataclass
+class _Sharded(FSDP2Config):
+    """Tells Composer's saving, loading and clipping that the model is on FSDP2."""
+
+    sharded_ckpt_prefix_dir: str = ""
+
+    def __post_init__(self) -> None:
+        """Composer's warns about its own FSDP2 path, which is not taken."""
+
+
+class Sharding(Callback):
+    """Needs a Trainer with an empty `ParallelismConfig()`, and a ComposerModel whose weights are all under `.model`.
+
+    `initial_tensors` fills a model that is on the meta device. `microbatches` is the number in a whole batch.
+    """
+
+    def __init__(
+        self,
+        settings: FSDPSettings,
+        transforms: Transforms | None,
+        initial_tensors: Iterable[tuple[str, torch.Tensor]] | None,
+        microbatches: int,
+    ) -> None:
+        self._settings, self._transforms = settings, transforms
+        self._initial_tensors, self._microbatches = initial_tensors, microbatches
+        self._units: list[FSDPModule] = []
+        self._update_fp8_scales: Callable[[], None] | None = None
+        self._samples_left = 0
+
+    def before_load(self, state: State, logger: Logger) -> None:
+        settings, model = self._settings, state.model
+        options = self._transforms.options if self._transforms else None
+        for message in settings.ignored():
+            warn(message)
+        copies, shards = settings.degrees(dist.get_world_size(), dist.get_local_world_size())
+        blocks = find_blocks(model, options.blocks if options else None)
+        units, keep_gathered = choose_units(model, blocks, options, settings)
+        on_gpu = state.device.name == "gpu"
+        device_type = "cuda" if on_gpu else "cpu"
+        dtypes = settings.dtypes(state.precision.value, self._microbatches) if on_gpu else ("fp32", "fp32")
+        mesh = build_mesh(device_type, copies, shards)
+
+        with sync_optimizer_and_model_params(state.optimizers[0], model):
+            if options and options.fp8.all_gather:
+                from composer_ext.core.fp8.torchao import gather_in_fp8
+
+                self._update_fp8_scales = gather_in_fp8(model, shards)
+            shard(model.get_submodule("model"), units, mesh, keep_gathered=keep_gathered, dtypes=dtypes)
+            if self._initial_tensors is not None:
+                materialize(model, self._initial_tensors, device_type)
+        self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        state.device_mesh = mesh
+        state.fsdp_config = _Sharded(
+            mesh, state_dict_type=settings.state_dict_type, sharded_ckpt_prefix_dir=settings.sharded_ckpt_prefix_dir
+        )
+        self._report((copies, shards), [*units], len(keep_gathered), dtypes, on_gpu)
+
+    def before_train_batch(self, state: State, logger: Logger) -> None:
+        self._samples_left = _samples(state.batch)
+        self._prepare_weights()
+
+    def before_backward(self, state: State, logger: Logger) -> None:
+        # No event says which microbatch is the last, and a short batch has fewer of them.
+        self._samples_left -= _samples(state.batch)
+        if not self._settings.reduce_every_microbatch:
+            for unit in self._units:
+                unit.set_requires_gradient_sync(self._samples_left <= 0, recurse=False)
+
+    def eval_start(self, state: State, logger: Logger) -> None:
+        self._prepare_weights()
+
+    def eval_end(self, state: State, logger: Logger) -> None:
+        """With no backward to free them, the root's weights and those of units that don't reshard stay gathered."""
+        for unit in self._units:
+            unit.reshard()
+
+    def _prepare_weights(self) -> None:
+        if self._update_fp8_scales:
+            self._update_fp8_scales()
+
+    def _report(
+        self, degrees: tuple[int, int], units: list[str], kept: int, dtypes: tuple[str, str], on_gpu: bool
+    ) -> None:
+        settings = self._settings
+        when = "every microbatch" if settings.reduce_every_microbatch else "once a step"
+        if self._microbatches > 1 and not settings.reduce_every_microbatch:
+            when += "; each rank holds them whole until then (reduce_every_microbatch: true frees that memory)"
+        gathered = dtypes[0] + (", FP8 layers in FP8" if self._update_fp8_scales else "")
+        rows = [
+            ("Strategy", f"{settings.sharding_strategy}: {degrees[0]} × {degrees[1]} ranks (copies × shards)"),
+            ("Units", f"the root and {len(units)} more, of which {len(units) - kept} reshard after forward"),
+            ("Weights", f"gathered in {gathered}" + ("" if on_gpu else "; mixed_precision does not apply on a CPU")),
+            ("Gradients", f"reduced in {dtypes[1]}, {when}"),
+            *(("Unit", name) for name in units if settings.verbose),
+        ]
+        notice(table("FSDP", ("", ""), rows))
+
+
+def _samples(batch: Any) -> int:
+    return len(batch["input_ids"])

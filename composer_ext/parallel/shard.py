@@ -1,0 +1,64 @@
+"""Shard a model in place, and fill the shards of one that was built on the meta device."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from composer_ext.errors import ComposerExtError
+from composer_ext.parallel.mesh import SHARDS, gloo_average
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def shard(
+    root: nn.Module,
+    units: Mapping[str, nn.Module],
+    mesh: DeviceMesh,
+    *,
+    keep_gathered: Collection[str] = (),
+    dtypes: tuple[str, str] = ("fp32", "fp32"),
+) -> None:
+    """Make each of `units` an FSDP unit, and `root` the unit of the rest. Parameters are replaced; names are not.
+
+    `dtypes` are those that weights are gathered in and gradients are reduced in.
+    """
+    # Inputs are left as they are. FSDP would not cast them again when a checkpoint recomputes a unit inside it.
+    policy = MixedPrecisionPolicy(_DTYPES[dtypes[0]], _DTYPES[dtypes[1]], cast_forward_inputs=False)
+    average = gloo_average(mesh) if dist.get_backend() == "gloo" else None
+    inner_first = sorted(units, key=lambda name: -name.count("."))
+    # The root's backward follows its forward at once, so freeing its weights between them would gain nothing.
+    for module, reshard in [*((units[name], name not in keep_gathered) for name in inner_first), (root, False)]:
+        unit = fully_shard(
+            module, mesh=mesh[SHARDS] if average else mesh, reshard_after_forward=reshard, mp_policy=policy
+        )
+        if average:
+            unit.set_all_reduce_hook(average)
+
+
+@torch.no_grad()
+def materialize(model: nn.Module, tensors: Iterable[tuple[str, torch.Tensor]], device_type: str) -> None:
+    """Allocate this rank's shards, and copy its part out of each whole tensor as that comes."""
+    model.to_empty(device=device_type)
+    targets = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+    unfilled = {id(target): name for name, target in targets.items()}
+    for name, whole in tensors:
+        target = targets[name]
+        unfilled.pop(id(target), None)
+        if isinstance(target, DTensor):
+            shards, local = target.device_mesh.get_group(SHARDS), target.to_local()
+            start = shards.rank() * -(-len(whole) // shards.size())
+            local.copy_(whole[start : start + len(local)])
+        else:
+            target.copy_(whole)
+        del whole  # Or it would be held while the next is made.
+    if unfilled:
+        raise ComposerExtError(
+            "The model can't be built on the meta device.",
+            f"It gave no initial value for {', '.join(unfilled.values())}.",
+            "Set `model.init_device: cpu`.",
+        )

@@ -1,0 +1,49 @@
+"""From the YAML's `model` section to a ComposerModel."""
+
+from importlib.util import find_spec
+from typing import Any
+
+from torch import nn
+
+from composer_ext.errors import missing_extra
+from composer_ext.train.config.model import HFConfig, MPTConfig
+from composer_ext.train.models.language_model import LanguageModel
+from composer_ext.train.models.mpt import ComposerMPT
+
+
+def build_model(
+    config: MPTConfig | HFConfig,
+    *,
+    meta: bool,
+    weights: bool = True,
+    tokenizer: Any = None,
+    eos_token_id: int | None = None,
+    seed: int = 17,
+) -> LanguageModel:
+    """With `meta`, no weight is allocated or downloaded. Without `weights`, pretrained ones are drawn at random."""
+    model: LanguageModel
+    if isinstance(config, MPTConfig):
+        model = ComposerMPT(config, getattr(tokenizer, "eos_token_id", None) if eos_token_id is None else eos_token_id)
+    elif find_spec("transformers") is None:
+        raise missing_extra("hf_causal_lm", "transformers", "hf")
+    else:
+        from composer_ext.train.models.hf import ComposerHFCausalLM
+
+        model = ComposerHFCausalLM(config, getattr(tokenizer, "vocab_size", None), weights=weights)
+    if not meta:
+        _materialise(model, seed)
+    return model
+
+
+def _materialise(model: LanguageModel, seed: int) -> None:
+    """Put each initial tensor wherever its placeholder is, which keeps tied weights tied."""
+    placeholders = dict(model.named_parameters(remove_duplicate=False)) | dict(
+        model.named_buffers(remove_duplicate=False)
+    )
+    values = {}
+    for name, value in model.initial_tensors(seed):
+        old = placeholders[name]
+        values[id(old)] = nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value
+    for name, old in placeholders.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, values[id(old)])

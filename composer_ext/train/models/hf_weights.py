@@ -1,0 +1,138 @@
+"""A Hugging Face model's first weights, a few at a time, so that no rank of a sharded run holds them all.
+
+Only the model's own constructor knows how each weight and buffer starts. So it is run several times, with a different
+share of the parameters real each time and the rest on `meta`.
+"""
+
+import json
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from itertools import accumulate, groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.utils import cached_file
+
+from composer_ext.errors import ComposerExtError, warn
+from composer_ext.train.config.model import HFConfig
+from composer_ext.train.models.mpt_init import seed_for
+
+_SHARES = 16
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+def on_meta(construct: Callable[[], Any]) -> Any:
+    # Not under `torch.device("meta")`, which would also empty tensors that are plain attributes, such as GPT-J's.
+    return _partly_real(construct, (), 0)[0].to("meta")
+
+
+def drawn_tensors(construct: Callable[[], Any], seed: int) -> Iterator[tuple[str, Tensor]]:
+    skeleton, order = _partly_real(construct, (), seed)
+    named = list(skeleton.named_parameters())
+    ends = list(accumulate(parameter.numel() for _, parameter in named))
+    for share, indices in groupby(range(len(named)), key=lambda index: ends[index] * _SHARES // (ends[-1] + 1)):
+        wanted = {order[id(named[index][1])]: named[index][0] for index in indices}
+        model, _ = _partly_real(construct, wanted, seed_for(seed, str(share)))
+        for name in wanted.values():
+            yield name, model.get_parameter(name).detach()
+        del model
+    yield from skeleton.named_buffers()
+
+
+def pretrained_tensors(construct: Callable[[], Any], settings: HFConfig) -> Iterator[tuple[str, Tensor]]:
+    skeleton, _ = _partly_real(construct, (), 0)
+    source, prefix = settings.pretrained_model_name_or_path, f"{skeleton.base_model_prefix}."
+    # Files saved from the base model lack its prefix, and a tied weight is saved under any one of its names.
+    stored = {key.removeprefix(prefix): read for key, read in _readers(settings)}
+    keys: dict[int, list[str]] = {}
+    for name, tensor in skeleton.state_dict(keep_vars=True).items():
+        keys.setdefault(id(tensor), []).append(name.removeprefix(prefix))
+    vocabulary = (skeleton.get_input_embeddings(), skeleton.get_output_embeddings())
+    growable = {id(parameter) for layer in vocabulary for parameter in layer.parameters()}
+
+    for name, tensor in (*skeleton.named_parameters(), *skeleton.named_buffers()):
+        read = next((stored[key] for key in keys.get(id(tensor), ()) if key in stored), None)
+        if read is None and not isinstance(tensor, nn.Parameter):
+            yield name, tensor
+            continue
+        if read is None:
+            raise _mismatch(source, f"They lack `{name}`.")
+        value = read().to(tensor.dtype, memory_format=torch.contiguous_format, copy=True)
+        if settings.allow_embedding_resizing and id(tensor) in growable and len(value) < len(tensor):
+            warn(f"{name} grows from {len(value)} to {len(tensor)} rows. The new ones start as the mean of the old.")
+            value = torch.cat((value, value.mean(0).expand(len(tensor) - len(value), *value.shape[1:])))
+        if value.shape != tensor.shape:
+            raise _mismatch(source, f"`{name}` is {list(value.shape)} there and {list(tensor.shape)} here.")
+        yield name, value
+
+
+def _partly_real(construct: Callable[[], Any], real: Collection[int], seed: int) -> tuple[Any, dict[int, int]]:
+    """The model, real only in its buffers and the parameters made at these turns; and each parameter's turn, by id."""
+    order: dict[int, int] = {}
+    alive = []  # so that no id is used twice
+
+    def place(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        if id(parameter) not in order:
+            if len(order) not in real:
+                parameter = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+            order[id(parameter)] = len(order)
+            alive.append(parameter)
+        return parameter
+
+    hook = register_module_parameter_registration_hook(place)  # type: ignore[arg-type]
+    with hook, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return construct(), order
+
+
+def _readers(settings: HFConfig) -> Iterator[tuple[str, Callable[[], Tensor]]]:
+    for path in _weight_files(settings):
+        is_safetensors = path.endswith(".safetensors")
+        keys = safe_open(path, "pt").keys() if is_safetensors else _load_pickle(path)
+        for key in keys:
+            yield key, partial(_read, path, key, is_safetensors)
+
+
+def _read(path: str, key: str, is_safetensors: bool) -> Tensor:
+    # Opened anew for each tensor: the pages of a file that stays mapped count as this rank's memory.
+    return safe_open(path, "pt").get_tensor(key) if is_safetensors else _load_pickle(path)[key]
+
+
+def _load_pickle(path: str) -> dict[str, Tensor]:
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+
+def _weight_files(settings: HFConfig) -> list[str]:
+    source = settings.pretrained_model_name_or_path
+    fetch: Callable[[str], Any] = partial(cached_file, source, token=settings.use_auth_token or None)
+    errors = []
+    for name in _WEIGHT_FILES:
+        try:
+            path = fetch(name)
+            if not name.endswith(".json"):
+                return [path]
+            return [fetch(shard) for shard in sorted(set(json.loads(Path(path).read_bytes())["weight_map"].values()))]
+        except OSError as error:
+            errors.append(str(error).partition("\n")[0])
+    raise ComposerExtError(
+        f"No weights were found for `{source}`.",
+        "\n".join(dict.fromkeys(errors)),
+        "Check the name or folder, or set model.pretrained=false to start from random weights.",
+    )
+
+
+def _mismatch(source: str, cause: str) -> ComposerExtError:
+    return ComposerExtError(
+        f"The weights of `{source}` do not fit the model.",
+        cause,
+        "Undo the `config_overrides` that change its shape, or set model.pretrained=false.",
+    )

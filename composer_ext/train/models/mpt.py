@@ -1,0 +1,155 @@
+"""MPT, with llm-foundry's parameter names, so that weights move between the two."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from composer_ext.errors import ComposerExtError
+from composer_ext.train.config.model import MPTConfig
+from composer_ext.train.models import flash
+from composer_ext.train.models.block import AttentionInputs, MPTBlock, model_norm
+from composer_ext.train.models.language_model import FUSED_LOSS, Batch, LanguageModel, loss_outputs
+from composer_ext.train.models.loss import (
+    LogitShape,
+    compute_dtype,
+    fused_cross_entropy,
+    next_tokens,
+    plain_cross_entropy,
+)
+from composer_ext.train.models.mpt_init import initial_value
+from composer_ext.train.models.positions import attention_bias, rotary_tables
+from composer_ext.train.models.tied import look_up
+
+
+class Transformer(nn.Module):
+    """From the tokens' embeddings to the last hidden states."""
+
+    def __init__(self, config: MPTConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.wte = nn.Embedding(config.vocab_size, config.d_model)
+        if config.learns_positions:
+            self.wpe = nn.Embedding(config.max_seq_len, config.d_model)
+        self.blocks = nn.ModuleList(MPTBlock(config) for _ in range(config.n_layers))
+        self.norm_f = model_norm(config)
+
+    def forward(self, x: Tensor, documents: Tensor | None, real: Tensor | None) -> Tensor:
+        config, length = self.config, x.shape[1]
+        if length > config.max_seq_len:
+            raise ComposerExtError(
+                f"A batch has sequences of {length} tokens.",
+                f"model.max_seq_len is {config.max_seq_len}.",
+                "Give the model and the datasets the same max_seq_len.",
+            )
+        positions = torch.arange(length, device=x.device)[None]
+        if real is not None:
+            positions = (real.cumsum(1) - 1).clamp(min=0)
+        if config.learns_positions:
+            x = x + self.wpe(positions)
+        if config.embedding_fraction != 1:
+            x = torch.lerp(x.detach(), x, config.embedding_fraction)
+        x = functional.dropout(x, config.emb_pdrop, self.training)
+        layout = self._layout(x, positions, documents, real)
+        for block in self.blocks:
+            x = block(x, layout)
+        return self.norm_f(x)
+
+    def why_not_flash(self, device: torch.device) -> str | None:
+        attention = self.config.attn_config
+        if attention.attn_impl == "torch":
+            return "attn_impl: torch"
+        if attention.attn_logit_softcapping and attention.attn_pdrop:
+            return "flash-attn can't cap scores with dropout"
+        return flash.obstacle(device, self.config.head_width)
+
+    def _layout(self, x: Tensor, positions: Tensor, documents: Tensor | None, real: Tensor | None) -> AttentionInputs:
+        rotary = rotary_tables(self.config, positions) if self.config.attn_config.rope else None
+        dtype = compute_dtype(x)
+        if real is None and dtype.itemsize == 2 and not self.why_not_flash(x.device):
+            return AttentionInputs(
+                True, starts=None if documents is None else flash.document_starts(documents), rotary=rotary
+            )
+        return AttentionInputs(False, bias=attention_bias(self.config, x, documents, real, dtype), rotary=rotary)
+
+
+class MPT(nn.Module):
+    def __init__(self, config: MPTConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.transformer = Transformer(config)
+        if not config.tie_word_embeddings:
+            self.lm_head = nn.Linear(config.d_model, config.vocab_size, bias=False)
+        scale = config.d_model**-0.5 if isinstance(config.logit_scale, str) else config.logit_scale
+        self.logit_shape = LogitShape(scale or 1.0, config.final_logit_softcapping)
+
+    def get_output_embeddings(self) -> nn.Embedding | nn.Linear:
+        return self.transformer.wte if self.config.tie_word_embeddings else self.lm_head
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        labels: Tensor | None = None,
+        sequence_id: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        fused = labels is not None and self.config.loss_fn == "fused_crossentropy"
+        if fused and self.config.tie_word_embeddings:
+            embedded, weight = look_up(self.transformer.wte, input_ids)
+        else:
+            embedded, weight = self.transformer.wte(input_ids), self.get_output_embeddings().weight
+        hidden = self.transformer(embedded, sequence_id, None if attention_mask is None else attention_mask.bool())
+        if labels is None:
+            return {"logits": self.logit_shape.apply(functional.linear(hidden, weight))}
+        targets = next_tokens(labels)
+        if fused:
+            summed = fused_cross_entropy(hidden, weight, None, targets, self.logit_shape)
+        else:
+            summed = plain_cross_entropy(self.logit_shape.apply(functional.linear(hidden, weight)), targets)
+        return loss_outputs(summed, targets)
+
+
+class ComposerMPT(LanguageModel):
+    """Built on `meta`: `initial_tensors` gives the values."""
+
+    def __init__(self, config: MPTConfig, eos_token_id: int | None = None) -> None:
+        super().__init__()
+        with torch.device("meta"):
+            self.model = MPT(config)
+        self.config, self.eos_token_id = config, eos_token_id
+        self.vocab_size, self.use_train_metrics = config.vocab_size, config.use_train_metrics
+        # Taken now, before any layer is converted, wrapped or sharded.
+        self._shapes = {name: parameter.shape for name, parameter in self.named_parameters()}
+        only_looked_up = 0 if config.tie_word_embeddings else config.vocab_size * config.d_model
+        self.active_parameters = sum(shape.numel() for shape in self._shapes.values()) - only_looked_up
+        self.attention_width = config.n_layers * config.n_heads * config.head_width
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        return self.model(batch["input_ids"], batch.get("labels"), self._documents(batch), batch.get("attention_mask"))
+
+    def describe(self) -> dict[str, str]:
+        attention = "flash-attn (SDPA for a batch in fp32 or with padding)"
+        if reason := self.model.transformer.why_not_flash(next(self.parameters()).device):
+            capped = self.config.attn_config.attn_logit_softcapping
+            attention = f"{'plain matmuls, to cap the scores' if capped else 'torch SDPA'} ({reason})"
+        fused = self.config.loss_fn == "fused_crossentropy"
+        return {"attention": attention, "loss": FUSED_LOSS if fused else "on all logits (loss_fn: torch_crossentropy)"}
+
+    def initial_tensors(self, seed: int) -> Iterator[tuple[str, Tensor]]:
+        for name in self._shapes:
+            yield name, initial_value(self.config, name, self._shapes, seed)
+
+    def _documents(self, batch: Batch) -> Tensor | None:
+        if not self.config.attn_config.attn_uses_sequence_id:
+            return None
+        if "sequence_id" in batch:
+            return batch["sequence_id"]
+        if self.eos_token_id is None:
+            raise ComposerExtError(
+                "attn_uses_sequence_id needs to know where documents end.",
+                "The batch has no `sequence_id`, and the tokenizer no end-of-text token.",
+                "Set `eos_token_id` under each loader's dataset.",
+            )
+        ends = (batch["input_ids"] == self.eos_token_id).long()
+        return ends.cumsum(1) - ends

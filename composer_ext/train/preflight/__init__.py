@@ -1,0 +1,1 @@
+"""The environment check of a whole YAML, before Composer is imported."""

@@ -1,0 +1,134 @@
+"""What Composer's loading lacks for a resumed run to be the unbroken run."""
+
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+from composer import Callback, Logger, State, Trainer
+from composer.utils import parse_uri, partial_format, reproducibility
+from torch import nn
+from torch.distributed.checkpoint import CheckpointException, FileSystemReader
+
+from composer_ext.errors import ComposerExtError
+from composer_ext.train.saving.saver import CheckpointSaver
+
+_DEVICE_HINT = "device_hint"
+_MODEL = "state.model."
+
+
+class Loading(Callback):
+    """Loads a local checkpoint as what it is, full or sharded, whichever kind the run saves.
+
+    It comes after the callbacks that shard the model and that finish an interrupted save. With `strict`, the checkpoint
+    must have just the model's weights: Composer checks that only for some kinds of load.
+    """
+
+    def __init__(self, load_path: str | None, saver: CheckpointSaver | None, strict: bool) -> None:
+        self._load_path, self._saver, self._strict = load_path, saver, strict
+        self._until_loaded = ExitStack()
+
+    def before_load(self, state: State, logger: Logger) -> None:
+        for callback in state.callbacks:
+            if type(callback).state_dict is Callback.state_dict:  # It has no state, so it can't miss any.
+                warnings.filterwarnings("ignore", f"{type(callback).__qualname__} is not in the state_dict")
+        source, config = self._local_source(state), state.fsdp_config
+        if self._strict and source and source.is_dir():
+            keys = FileSystemReader(source).read_metadata().state_dict_metadata
+            _require_weights(state.model, (key.removeprefix(_MODEL) for key in keys if key.startswith(_MODEL)))
+        elif self._strict:
+            self._until_loaded.callback(state.model.register_load_state_dict_pre_hook(_check_loaded).remove)
+        if config is None:
+            if source and source.is_dir():
+                raise ComposerExtError(
+                    f"{source} can't be loaded into a model that is not sharded.",
+                    "It is a folder, as a sharded checkpoint is.",
+                    "Set `fsdp_config.state_dict_type: sharded`, which works on one device too.",
+                )
+            return
+        if source:
+            self._until_loaded.callback(setattr, config, "state_dict_type", config.state_dict_type)
+            config.state_dict_type = "sharded" if source.is_dir() else "full"
+        if config.state_dict_type == "full":
+            # torch looks for its device among the optimizer's tensors, and SGD without momentum has none.
+            optimizer = state.optimizers[0]
+            optimizer.param_groups[0][_DEVICE_HINT] = state.device.tensor_to_device(torch.zeros(1))
+            self._until_loaded.callback(lambda: optimizer.param_groups[0].pop(_DEVICE_HINT, None))
+
+    def after_load(self, state: State, logger: Logger) -> None:
+        self._until_loaded.close()
+
+    def _local_source(self, state: State) -> Path | None:
+        if self._saver and self._saver.resumes_from:
+            return self._saver.resumes_from
+        if self._load_path is None or parse_uri(self._load_path)[0]:
+            return None
+        return Path(partial_format(self._load_path, run_name=state.run_name, rank=0))
+
+
+def _check_loaded(model: nn.Module, loaded: dict[str, Any], *_: Any) -> None:
+    # Under FSDP2, torch has filled the gaps in a full checkpoint with the model's own weights.
+    own = dict(model.named_parameters(remove_duplicate=False))
+    _require_weights(model, (name for name, value in loaded.items() if value is not own.get(name)))
+
+
+def _require_weights(model: nn.Module, saved: Iterable[str]) -> None:
+    theirs, ours = (
+        {name for name in names if not name.endswith("_extra_state")} for names in (saved, model.state_dict())
+    )
+    sides = {"model": sorted(ours - theirs), "checkpoint": sorted(theirs - ours)}
+    if differences := [
+        f"Only the {side} has {names[0]} ({len(names)} in all)." for side, names in sides.items() if names
+    ]:
+        raise ComposerExtError(
+            "The checkpoint is not of this model.",
+            " ".join(differences),
+            "Use the `model` settings that it was saved with. To take only the weights that match, "
+            "set `load_weights_only: true` and `load_strict_model_weights: false`.",
+        )
+
+
+@contextmanager
+def explaining_load_errors() -> Iterator[None]:
+    """torch reports a damaged or unfit checkpoint with a traceback from every rank."""
+    try:
+        yield
+    except (CheckpointException, UnpicklingError, EOFError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("loading state_dict|PytorchStreamReader", str(error)):
+            raise
+        cause = min(error.failures.items())[1][0] if isinstance(error, CheckpointException) else error
+        raise ComposerExtError(
+            "The checkpoint can't be loaded.",
+            str(cause) or "The file is empty.",
+            "Check that it is a whole Composer checkpoint, saved with the same model, optimizer and callbacks. "
+            "`load_weights_only: true` needs only the model to be the same.",
+        ) from error
+
+
+class RandomState(Callback):
+    """Restores the random state just before a resumed run first needs it."""
+
+    def __init__(self, saved: list[dict[str, Any]]) -> None:
+        self._saved: list[dict[str, Any]] | None = saved
+
+    def _restore(self, state: State, logger: Logger) -> None:
+        # Not sooner, since starting a dataloader draws a number.
+        if self._saved:
+            reproducibility.load_rng_state(self._saved)
+            self._saved = None
+
+    # The second comes first when the checkpoint was saved on an epoch's last batch.
+    after_dataloader = epoch_end = _restore
+
+
+def restore_random_state(trainer: Trainer) -> None:
+    """Within an epoch, Composer does so only while it skips batches, which it does not for a dataset with state."""
+    state = trainer.state
+    # Private, but the only place that has the loaded state.
+    if trainer._rng_state and "train" in state.dataset_resumption and state.timestamp.batch_in_epoch > 0:
+        state.callbacks.append(RandomState(trainer._rng_state))
+        trainer._rng_state = None

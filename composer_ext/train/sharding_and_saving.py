@@ -1,0 +1,80 @@
+"""The callbacks that shard a run, save it and load it."""
+
+from collections.abc import Sequence
+from math import ceil
+from typing import Any
+
+from composer import Algorithm, Callback
+from composer.utils import dist, parse_uri
+
+from composer_ext.algorithm import FP8Checkpointing
+from composer_ext.console import notice
+from composer_ext.errors import ComposerExtError
+from composer_ext.parallel.callback import Sharding
+from composer_ext.train.config.run import RunConfig
+from composer_ext.train.saving.resume import Loading
+from composer_ext.train.saving.saver import CheckpointSaver
+
+
+def is_sharded(config: RunConfig) -> bool:
+    return config.fsdp_config is not None and config.fsdp_config.applies(dist.get_world_size())
+
+
+def starts_on_meta(config: RunConfig) -> bool:
+    """Only sharding gains from a model with no weights yet."""
+    return is_sharded(config) and config.model.init_device in ("meta", "mixed")
+
+
+def sharding_callbacks(config: RunConfig, model: Any, algorithms: Sequence[Algorithm]) -> list[Callback]:
+    if config.fsdp_config is None:
+        return []
+    if not is_sharded(config):
+        notice("One device: nothing is sharded, and of fsdp_config only the activation_* keys apply.")
+        return []
+    _refuse_what_needs_whole_weights(config)
+    world_size = dist.get_world_size()
+    fp8_ckpt = next((algorithm for algorithm in algorithms if isinstance(algorithm, FP8Checkpointing)), None)
+    initial_tensors = model.initial_tensors(config.seed) if starts_on_meta(config) else None
+    microbatches = ceil(config.device_batch_size(world_size) / config.microbatch_size(world_size))
+    return [Sharding(config.fsdp_config, fp8_ckpt, initial_tensors, microbatches)]
+
+
+def _refuse_what_needs_whole_weights(config: RunConfig) -> None:
+    """These parts of Composer take a shard for the whole tensor. Some then fail, and the others are silently wrong."""
+    keys = [f"algorithms.{name}" for name in ("ema", "swa") if name in config.algorithms]
+    keys += [f"callbacks.{name}" for name in ("optimizer_monitor",) if name in config.callbacks]
+    if config.algorithms.get("gradient_clipping", {}).get("clipping_type") == "adaptive":
+        keys.append("algorithms.gradient_clipping.clipping_type: adaptive")
+    if keys:
+        raise ComposerExtError(
+            f"{', '.join(keys)} can't be used with fsdp_config.",
+            "Composer wrote this for whole weights, and FSDP2 gives it shards.",
+            "Remove it, or set fsdp_config=null to keep the whole model on every rank.",
+        )
+
+
+def saving_callbacks(config: RunConfig) -> list[Callback]:
+    """Our saver where it has something to protect, and what prepares a load.
+
+    Given no saver, the Trainer makes Composer's: for an object store, and for checkpoints that only loggers keep.
+    """
+    strict = config.load_strict_model_weights and not config.load_ignore_keys
+    if config.save_folder is None or parse_uri(config.save_folder)[0] or config.save_num_checkpoints_to_keep == 0:
+        return [Loading(config.load_path, None, strict)]
+    saver = CheckpointSaver(
+        config.save_folder,
+        config.save_filename or "ep{epoch}-ba{batch}-rank{rank}.pt",
+        latest_filename(config),
+        autoresume=config.autoresume,
+        save_interval=config.save_interval,
+        overwrite=config.save_overwrite,
+        num_checkpoints_to_keep=config.save_num_checkpoints_to_keep,
+        weights_only=config.save_weights_only,
+        ignore_keys=config.save_ignore_keys,
+    )
+    return [saver, Loading(config.load_path, saver, strict)]
+
+
+def latest_filename(config: RunConfig) -> str:
+    sharded = config.fsdp_config is not None and config.fsdp_config.state_dict_type == "sharded"
+    return config.save_latest_filename or ("latest-sharded-rank{rank}" if sharded else "latest-rank{rank}.pt")

@@ -1,0 +1,57 @@
+import pytest
+from torch import nn
+
+from composer_ext.core.options import Options
+from composer_ext.errors import ComposerExtError
+from composer_ext.parallel.fsdp_options import FSDPSettings
+from composer_ext.parallel.units import choose_units
+
+
+def block():
+    result = nn.Identity()
+    result.attn, result.drop = nn.Linear(2, 2), nn.Dropout()
+    result.experts = nn.ModuleList([nn.Linear(2, 2)])
+    return result
+
+
+def choose(strategy="FULL_SHARD", tie=False, **options):
+    model = nn.Module()
+    model.embed, model.blocks = nn.Embedding(2, 2), nn.ModuleList(block() for _ in range(11))
+    if tie:
+        model.blocks[1].attn.weight = model.blocks[0].attn.weight
+    blocks = {f"blocks.{index}": module for index, module in enumerate(model.blocks)}
+    units, kept = choose_units(model, blocks, Options(**options), FSDPSettings(sharding_strategy=strategy))
+    return list(units), kept
+
+
+def test_one_unit_a_block_by_default():
+    blocks = [f"blocks.{index}" for index in range(11)]
+    assert choose() == (blocks, set())
+    assert choose("SHARD_GRAD_OP") == (blocks, set(blocks))
+
+
+def test_fsdp_reshard_covers_the_units_inside_a_block_and_overrides_the_strategy():
+    names = ["blocks.1", "blocks.1.attn", "blocks.10.attn"]
+    units, kept = choose("SHARD_GRAD_OP", fsdp_units=names, fsdp_reshard=1)
+    assert units == names
+    assert kept == {"blocks.10.attn"}
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"fsdp_units": "embed"}, "not in a block"),
+        ({"fsdp_units": "experts"}, "no forward"),
+        ({"fsdp_units": "drop"}, "matches nothing"),
+        ({"fsdp_units": "attn", "compile": True}, "inside a compiled block"),
+        ({"tie": True}, "one tied weight"),
+        ({"tie": True, "fsdp_units": "blocks.1"}, "`blocks.1` can't be an FSDP unit"),
+    ],
+)
+def test_refused_units(keywords, message):
+    with pytest.raises(ComposerExtError, match=message):
+        choose(**keywords)
+
+
+def test_a_tie_may_stay_in_the_root():
+    assert choose(tie=True, fsdp_units="blocks.2")[0] == ["blocks.2"]

@@ -1,0 +1,229 @@
+import re
+
+import pytest
+
+from composer_ext.core.validation import validate
+from composer_ext.errors import ComposerExtError, ComposerExtWarning
+from composer_ext.train.config.data import LoaderConfig, TokenizerConfig
+from composer_ext.train.data import documents
+from composer_ext.train.data.build import warn_if_not_held_out
+from composer_ext.train.data.tokenizer import build_tokenizer
+from tests.train.data.loaders import (
+    PROSE,
+    all_ids,
+    batches,
+    loader,
+    numbered_text,
+    numbers,
+    rows,
+    save_tokenizer,
+    write_jsonl,
+)
+
+pytestmark = pytest.mark.filterwarnings("error::composer_ext.errors.ComposerExtWarning")
+
+AS_SAVED = {
+    "clean": lambda text: text,
+    "byte-order mark": lambda text: "\ufeff" + text,
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "no final newline": lambda text: text.rstrip("\n"),
+    "blank lines": lambda text: f"\n  \n{text}\n\n \n",
+}
+
+
+@pytest.mark.parametrize("saved", AS_SAVED.values(), ids=AS_SAVED)
+def test_files_as_people_save_them(tmp_path, saved):
+    folder = tmp_path / "my [data] é"
+    folder.mkdir()
+    (folder / "a b.TXT").write_bytes(saved(PROSE).encode())
+    (folder / "b.jsonl").write_bytes(saved('{"text": "Zoë\u2028x"}\n\n{"id": 1, "text": "two\\nlines"}\n').encode())
+    (folder / "._a b.txt").write_bytes(b"\0\5\26\7")
+    assert bytes(all_ids(folder)).decode() == PROSE.rstrip() + "\0Zoë\u2028x\0two\nlines\0"
+
+
+def test_home_folder_in_the_path(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a.txt").write_text("hello")
+    assert bytes(all_ids("~/a.txt")) == b"hello\0"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "one\ntwo\ncafé".encode("cp1252"), "a.txt, line 3: the file is not UTF-8.*0xe9"),
+        ("a.txt", "hello".encode("utf-16"), "line 1: the file is not UTF-8"),
+        ("a.txt", "hello".encode("utf-16-le"), "line 1: the file is not UTF-8"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "é"}'.encode("cp1252"), "line 2: the file is not UTF-8"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"body": "b"}', "a.jsonl, line 3.*no `text` key.*body"),
+        ("a.jsonl", b'{"text": null}', "line 1.*null, not a string"),
+        ("a.jsonl", b'[{"text": "a"}]', "not an object"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "b', "line 2: the row is not JSON"),
+        ("a.jsonl", b"[" * 100_000, "not JSON"),
+        ("a.jsonl", b'{"text": "\\ud83d"}', "half of a character"),
+        ("a.txt", b" \n\n", "no text in"),
+        ("a.jsonl", b"", "no text in"),
+        ("a.txt", b"short", "6 tokens, and one sample needs 8"),
+        ("a.txt", b"one sample", "less than one batch.*1 samples of 8 tokens, and a batch takes 2"),
+        ("a.txt", "é".encode() * 20, "token id 195 .*beyond the model's vocabulary"),
+        ("a.csv", b"text", "a.csv is not a .txt or .jsonl"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_a_wrong_file_gets_one_message(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ComposerExtError, match=re.compile(message, re.DOTALL)):
+        loader(tmp_path / name, vocab_size=128)
+
+
+def test_a_missing_path_and_an_empty_folder(tmp_path):
+    with pytest.raises(ComposerExtError, match="does not exist"):
+        loader(tmp_path / "nothing")
+    with pytest.raises(ComposerExtError, match="folder is empty"):
+        loader(tmp_path)
+
+
+def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(documents, "MAX_ROW_CHARACTERS", 32)
+    path = write_jsonl(tmp_path / "a.jsonl", ["x" * 20, "x" * 21])
+    with pytest.raises(ComposerExtError, match="line 2: the row is too long"):
+        loader(path)
+
+
+def test_what_is_left_out_is_named(tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", ["one", "", "two", " "])
+    (tmp_path / "b.jsonl.gz").write_bytes(b"")
+    with pytest.warns(ComposerExtWarning) as caught:
+        assert bytes(all_ids(tmp_path)) == b"one\0two\0"
+    assert "b.jsonl.gz" in str(caught[0].message)
+    assert "line 2: `text` is empty" in str(caught[1].message)
+
+
+@pytest.mark.parametrize("bos", [False, True])
+def test_a_long_document_gets_the_tokens_it_would_get_whole(tmp_path, bos):
+    from transformers import AutoTokenizer
+
+    folder, text = save_tokenizer(tmp_path / "tokenizer", bos=bos), (PROSE * 700).rstrip()
+    assert len(list(documents.cut_document(text[at : at + 999] for at in range(0, len(text), 999)))) > 2
+    (tmp_path / "a.txt").write_text(text, encoding="utf-8")
+    expected = [*AutoTokenizer.from_pretrained(folder)(text)["input_ids"], 1]
+    assert (expected[0] == 0) == bos
+    assert all_ids(tmp_path / "a.txt", tokenizer=folder) == expected
+    assert all_ids(write_jsonl(tmp_path / "a.jsonl", [text, text]), tokenizer=folder) == expected * 2
+
+
+def test_tokenizer_keywords(tmp_path):
+    name = str(save_tokenizer(tmp_path))
+    plain = build_tokenizer(TokenizerConfig(name=name, kwargs={"model_max_length": 8}))
+    assert build_tokenizer(TokenizerConfig(name=name, kwargs={"eos_token": "<s>"})).eos_token_id == 0
+    padded = build_tokenizer(TokenizerConfig(name=name, kwargs={"pad_token": "<pad>"}))
+    assert (padded.vocab_size, padded.eos_token_id) == (plain.vocab_size + 1, 1)
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.raises(ComposerExtError, match="could not be loaded"):
+        build_tokenizer(TokenizerConfig(name=name))
+
+
+@pytest.mark.slow
+def test_gpt2_from_the_hub_matches_transformers():
+    from transformers import AutoTokenizer
+
+    ours = build_tokenizer(TokenizerConfig(name="openai-community/gpt2"))
+    theirs = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    assert (ours.vocab_size, ours.eos_token_id) == (len(theirs), theirs.eos_token_id)
+    assert ours.encode([PROSE])[0].tolist() == theirs(PROSE)["input_ids"]
+
+
+def test_the_builtin_corpus_has_a_notice_and_a_held_out_part(capsys):
+    train, evaluation = loader("builtin", length=256), loader("builtin", length=256, train=False)
+    assert "built-in corpus" in capsys.readouterr().err
+    warn_if_not_held_out(train, evaluation)
+    trained, held_out = b"".join(map(bytes, rows(train))), rows(evaluation)
+    assert len(held_out) > 100
+    assert sum(bytes(row) in trained for row in held_out[:-1]) == 0
+    with pytest.warns(ComposerExtWarning, match="also trained on"):
+        warn_if_not_held_out(train, loader("builtin", train=False, split="train"))
+
+
+def test_the_builtin_corpus_fills_the_largest_shipped_batch():
+    spec = loader("builtin", batch=1024, length=2048, shuffle=True)
+    assert next(iter(spec.dataloader))["input_ids"].shape == (1024, 2048)
+
+
+def test_text_without_splits_is_divided(tmp_path):
+    path = numbered_text(tmp_path / "a.txt", 100)
+    train, evaluation = loader(path, split="train"), loader(path, split="val", train=False)
+    warn_if_not_held_out(train, evaluation)
+    assert numbers(rows(train)) == list(range(90))
+    assert b"".join(map(bytes, rows(evaluation))) == path.read_bytes()[721:] + b"\0"
+
+
+def test_a_folders_own_splits(tmp_path):
+    (tmp_path / "train").mkdir()
+    numbered_text(tmp_path / "train" / "a.txt", 10)
+    with pytest.raises(ComposerExtError, match="no split `val`"):
+        loader(tmp_path, split="val", train=False)
+    (tmp_path / "val-00.txt").write_text("held out")
+    assert numbers(rows(loader(tmp_path, split="train"))) == list(range(10))
+    assert bytes(all_ids(tmp_path, split="val")) == b"held out\0"
+    with pytest.warns(ComposerExtWarning, match=r"also trained on.*val-00\.txt"):
+        warn_if_not_held_out(loader(tmp_path), loader(tmp_path, split="val", train=False))
+
+
+def test_evaluating_on_the_training_file_under_another_name(tmp_path):
+    path = numbered_text(tmp_path / "a.txt", 10)
+    (tmp_path / "b.txt").symlink_to(path)
+    with pytest.warns(ComposerExtWarning, match="also trained on"):
+        warn_if_not_held_out(loader(path), loader(tmp_path / "b.txt", train=False))
+
+
+@pytest.mark.parametrize(
+    ("key", "expected"), [("eos_token_id", [0, 0, 0, 1, 1, 2, 2, 2]), ("bos_token_id", [0, 0, 1, 1, 2, 2, 2, 3])]
+)
+def test_sequence_ids(tmp_path, key, expected):
+    path = write_jsonl(tmp_path / "a.jsonl", ["ab", "c", "de"])
+    assert batches(loader(path, batch=1, **{key: 0}))[0]["sequence_id"].tolist() == [expected]
+    assert "sequence_id" not in batches(loader(path, batch=1))[0]
+
+
+def test_token_counts_are_right_and_read_no_tensor(tmp_path):
+    (tmp_path / "a.txt").write_text("x" * 26)
+    spec = loader(tmp_path / "a.txt", train=False)
+    parts = [part for batch in batches(spec) for part in (batch, *spec.split_batch(batch, 1))]
+    assert (parts[-1]["labels"] == -100).any()
+    for part in parts:
+        # Reading a value of a meta tensor raises.
+        on_device = part | {key: part[key].to("meta") for key in ("input_ids", "labels")}
+        assert spec.get_num_tokens_in_batch(on_device) == (part["labels"] != -100).sum()
+        assert spec.get_num_tokens_in_batch(on_device, "loss_generating") == (part["labels"][:, 1:] != -100).sum()
+
+
+@pytest.mark.parametrize(
+    ("dataset", "message"),
+    [
+        ({"num_canonical_nodes": 2}, "num_canonical_nodes had no effect"),
+        ({"eos_token_id": 7}, "eos_token_id is 7"),
+        ({"max_seq_len": 4}, "the dataset's max_seq_len, 4"),
+    ],
+)
+def test_doubtful_settings_get_a_warning(tmp_path, dataset, message):
+    with pytest.warns(ComposerExtWarning, match=message):
+        loader(numbered_text(tmp_path / "a.txt", 4), **dataset)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            {"name": "finetuning", "dataset": {"hf_name": "x"}},
+            "(?s)A setting is wrong.*finetuning loader.*docs/llm-foundry.md",
+        ),
+        ({"dataset": {"local": "a", "shufle": True}}, "dataset.shufle: Unknown key. Did you mean `shuffle`"),
+        ({"dataset": {"remote": None}}, "Say where the data is"),
+        ({"dataset": {"local": "a", "streams": {"b": {"local": "b"}}}}, "not both"),
+        ({"dataset": {"streams": {"a": {"local": "a", "proportion": 1}, "b": {"local": "b"}}}}, "every stream"),
+        ({"dataset": {"local": "a", "batching_method": "stratified"}}, "Only `random`"),
+        ({"dataset": {"local": "a", "cache_limit": "1tb"}}, "no `remote`"),
+    ],
+)
+def test_wrong_settings(settings, message):
+    with pytest.raises(ComposerExtError, match=message):
+        validate(LoaderConfig, settings, "train_loader")
