@@ -6,17 +6,17 @@ from difflib import get_close_matches
 
 
 class ComposerExtError(Exception):
-    """A problem, its cause and its fix.
+    """A problem, its cause and its fix. The wording may change between releases, and the `id` does not.
 
     Not a RuntimeError, which Composer's automatic microbatching would catch and reword.
     """
 
-    def __init__(self, problem: str, cause: str, fix: str) -> None:
+    def __init__(self, problem: str, cause: str, fix: str, *, id: str = "error") -> None:
         super().__init__(problem, cause, fix)
-        self.problem, self.cause, self.fix = problem, cause, fix
+        self.problem, self.cause, self.fix, self.id = problem, cause, fix, id
 
     def __str__(self) -> str:
-        return f"{self.problem}\n{_labelled('Cause', self.cause)}\n{_labelled('Fix', self.fix)}"
+        return f"{self.problem} [{self.id}]\n{_labelled('Cause', self.cause)}\n{_labelled('Fix', self.fix)}"
 
 
 class UsageError(ComposerExtError):
@@ -24,11 +24,11 @@ class UsageError(ComposerExtError):
 
 
 class ComposerExtWarning(UserWarning):
-    """The run goes on, but not quite as it was asked for."""
+    """The run goes on, but not quite as it was asked for. The message ends in a stable id, in brackets."""
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, ComposerExtWarning, stacklevel=2)
+def warn(message: str, *, id: str) -> None:
+    warnings.warn(f"{message} [{id}]", ComposerExtWarning, stacklevel=2)
 
 
 def missing_extra(needed_for: str, package: str, extra: str) -> ComposerExtError:
@@ -36,6 +36,7 @@ def missing_extra(needed_for: str, package: str, extra: str) -> ComposerExtError
         f"{needed_for} needs {package}.",
         f"It comes with composer-ext's `{extra}` extra, which is not installed.",
         f'In a clone of composer-ext, run: pip install ".[{extra}]"',
+        id="extra-missing",
     )
 
 

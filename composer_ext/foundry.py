@@ -78,6 +78,7 @@ def _with_fp8_ckpt(config: dict[str, Any]) -> dict[str, Any]:
             "fp8_ckpt's FP8 does not run under `tp_config`.",
             "Its layers take whole weights, and tensor parallelism would hand them parts.",
             "Remove `tp_config`, or set `fp8.backend: none` to checkpoint without FP8.",
+            id="tensor-parallel",
         )
     adapted = {key: value for key, value in config.items() if key not in ("compile_config", "precision_config")}
     adapted["algorithms"] = config["algorithms"] | {"fp8_ckpt": options.given()}
@@ -99,6 +100,7 @@ def _with_torch_layers(model: Mapping[str, Any], backends: set[str | None]) -> d
                 f"`ffn_type: te_ln_mlp` can't run on the {others.pop()} backend.",
                 "It is a fused Transformer Engine layer.",
                 "Use `fp8.backend: te` with no such fallback, or for a new run `ffn_type: mptmlp`.",
+                id="te-layers-need-te",
             )
         return dict(model)
     fc_type = model.get("fc_type")
@@ -110,5 +112,6 @@ def _with_torch_layers(model: Mapping[str, Any], backends: set[str | None]) -> d
             f"fp8_ckpt can't honour {', '.join(extra)} under model.fc_type.",
             "It builds the Transformer Engine layers itself.",
             "Write `fc_type: te`, or remove the key.",
+            id="fc-type-keywords",
         )
     return {**model, "fc_type": keywords | {"name": "torch"}}

@@ -23,7 +23,10 @@ def take_fsdp_settings(state: State) -> dict[str, Any]:
     # FSDP1's config holds only the keys that were given. FSDP2's holds its defaults too, which are all false.
     given = {key: value for key, value in vars(config).items() if value or isinstance(config, FSDPConfig)}
     if given.get("te_shard_fp8_weight"):
-        warn("`te_shard_fp8_weight` is left off: fp8_ckpt's layers hold no FP8 weight for it to shard.")
+        warn(
+            "`te_shard_fp8_weight` is left off: fp8_ckpt's layers hold no FP8 weight for it to shard.",
+            id="te-shard-fp8-weight-unused",
+        )
     config = copy.copy(config)
     vars(config).update(dict.fromkeys(vars(config).keys() & _CHECKPOINTING, False))
     state.fsdp_config = config
@@ -40,7 +43,10 @@ def warn_if_compiled_whole(state: State, applied: Applied) -> None:
     # The mark of torch.compile's wrapper is all that the Trainer's `compile_config` leaves in the state.
     compiled = hasattr(state.model.forward, "_torchdynamo_orig_callable")
     if compiled and applied.regions and applied.options.compile_keywords is None:
-        warn("The Trainer's `compile_config` does not reach checkpointed blocks. Give it to fp8_ckpt as `compile`.")
+        warn(
+            "The Trainer's `compile_config` does not reach checkpointed blocks. Give it to fp8_ckpt as `compile`.",
+            id="compile-config-unused",
+        )
 
 
 def mark_fsdp_units(model: nn.Module, units: Mapping[str, nn.Module] | None, blocks: Mapping[str, nn.Module]) -> None:
@@ -67,6 +73,7 @@ def refuse_inexact_nesting(state: State, applied: Applied) -> None:
                 "Under FSDP1, a reentrant checkpoint must hold whole FSDP units, and one does not.",
                 "Its backward is a pass of its own, after which FSDP1 frees weights that the rest still needs.",
                 "Set `checkpoint.reentrant: false`, or make each checkpointed module a unit with `fsdp_units`.",
+                id="reentrant-splits-unit",
             )
     elif type(config) is FSDP2Config and not reentrant:  # Not its subclass: our own sharding casts no inputs.
         casts = state.precision != Precision.FP32 and str(config.mixed_precision).upper() != "FULL"
@@ -76,6 +83,7 @@ def refuse_inexact_nesting(state: State, applied: Applied) -> None:
                 "Under Composer's FSDP2 with mixed precision, a unit can't lie inside a non-reentrant checkpoint.",
                 "FSDP2 casts a unit's inputs in forward but not in the recompute, so the two could differ.",
                 "Set `checkpoint.reentrant: true`, or make whole blocks the units.",
+                id="unit-inside-checkpoint",
             )
 
 

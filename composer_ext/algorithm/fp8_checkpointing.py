@@ -95,7 +95,10 @@ class FP8Checkpointing(Algorithm):
         options = inherit(self._given, around)
         options = admit(options, "cuda" if state.device.name == "gpu" else "cpu", state.model)
         if precision_config and options.fp8.recipe != "delayed":
-            warn("`precision_config` has no effect: it belongs to TE's delayed recipe, which this run does not use.")
+            warn(
+                "`precision_config` has no effect: it belongs to TE's delayed recipe, which this run does not use.",
+                id="precision-config-unused",
+            )
         if options.budget is not None:
             self.budget = Budget(options, state, self.run_config)
             options = self.budget.options
@@ -107,7 +110,10 @@ class FP8Checkpointing(Algorithm):
         if state.fsdp_config is not None:
             mark_fsdp_units(state.model, units, self.applied.blocks)
             if options.fsdp_reshard is not None:
-                warn("`fsdp_reshard` has no effect under Composer's own FSDP, which has one setting for all units.")
+                warn(
+                    "`fsdp_reshard` has no effect under Composer's own FSDP, which has one setting for all units.",
+                    id="fsdp-reshard-unused",
+                )
 
     def fsdp_units(self, model: nn.Module) -> dict[str, nn.Module] | None:
         return None if self.options.fsdp_units is None else named_units(model, self.applied.blocks, self.options)
@@ -124,13 +130,19 @@ class FP8Checkpointing(Algorithm):
         if describe := getattr(self.applied.model, "describe", None):
             rows |= {name.capitalize(): text for name, text in describe().items()}
         if not state.fsdp_enabled and (self._given.fsdp_units or self._given.fsdp_reshard):
-            warn("`fsdp_units` and `fsdp_reshard` have no effect: this run is not sharded.")
+            warn("`fsdp_units` and `fsdp_reshard` have no effect: this run is not sharded.", id="fsdp-units-unused")
         gathers = any(getattr(layer, "gathered_in_fp8", False) for layer in self.applied.layers.values())
         if self.options.fp8.all_gather and not gathers:
-            warn("`fp8.all_gather` has no effect: it needs FP8 layers that `composer-ext train` shards by fsdp_config.")
+            warn(
+                "`fp8.all_gather` has no effect: it needs FP8 layers that `composer-ext train` shards by fsdp_config.",
+                id="all-gather-unused",
+            )
         fp8, backend = self.options.fp8, self.applied.backend
         if fp8.cache_weights and fp8.backend == "te" and not backend.caches_weights(self.applied.layers):
-            warn(f"`fp8.cache_weights` has no effect: under FSDP2, {backend.library} quantizes at every use.")
+            warn(
+                f"`fp8.cache_weights` has no effect: under FSDP2, {backend.library} quantizes at every use.",
+                id="cache-weights-unused",
+            )
         notice(table("fp8_ckpt", ["", ""], rows.items()))
         logger.log_hyperparameters({f"fp8_ckpt/{name}": value for name, value in rows.items()})
 
@@ -150,6 +162,7 @@ class FP8Checkpointing(Algorithm):
                 "This checkpoint was written by a later composer-ext.",
                 f"Its fp8_ckpt state has format {state['format_version']}; this release reads up to {FORMAT_VERSION}.",
                 "Upgrade composer-ext, or start from the weights alone with `load_weights_only: true`.",
+                id="newer-format",
             )
         self._restored = True
         if self.budget:
@@ -175,4 +188,7 @@ class FP8Checkpointing(Algorithm):
         if "layers" in changed:
             changes.append(f"other layers are in FP8 ({len(saved['layers'])} before, {len(now['layers'])} now)")
         if changes:
-            warn(f"This run resumes with other numerics than its checkpoint had: {'; '.join(changes)}.")
+            warn(
+                f"This run resumes with other numerics than its checkpoint had: {'; '.join(changes)}.",
+                id="numerics-changed",
+            )

@@ -54,6 +54,7 @@ class Toggle:
                 "`state.precision` was set to amp_fp8, which would change nothing.",
                 f"That switches Transformer Engine alone, and the backend is {self._options.backend}.",
                 "Use `fp8.start` and `fp8.stop`.",
+                id="precision-needs-te",
             )
 
     def abandon(self) -> None:
@@ -65,26 +66,39 @@ class Toggle:
         self._batches_on += self.on
         traced = self._applied.options.compile_keywords is not None and not self._uses_te
         if self.on and self._batches_on == 1 and not (traced or self._applied.switch.reached):
-            warn("No layer has run in FP8: they are in eval mode, or the model uses their weights directly.")
+            warn(
+                "No layer has run in FP8: they are in eval mode, or the model uses their weights directly.",
+                id="fp8-not-reached",
+            )
         in_tokens = any(time and time.endswith("tok") for time in (self._options.start, self._options.stop))
         if in_tokens and self._state.timestamp.token == 0:
             raise ComposerExtError(
                 "`fp8.start` or `fp8.stop` is in tokens, and would never come.",
                 "Composer has counted no token in this batch.",
                 "Give the time in batches, or give the DataSpec a `get_num_tokens_in_batch`.",
+                id="tokens-not-counted",
             )
 
     def warn_if_unused(self) -> None:
         if self._uses_fp8 and not self._batches_on and not self._reached(self._options.start):
-            warn(f"The run has ended before `fp8.start: {self._options.start}`: no batch ran in FP8.")
+            warn(
+                f"The run has ended before `fp8.start: {self._options.start}`: no batch ran in FP8.",
+                id="fp8-never-started",
+            )
 
     def warn_if_off(self) -> None:
         """At fit start, where that is not what the schedule says, or will not change."""
         if self._scheduled and not self.on:
-            warn(f"FP8 is off, because `state.precision` was set to {self._state.precision.value} in place of amp_fp8.")
+            warn(
+                f"FP8 is off, because `state.precision` was set to {self._state.precision.value} in place of amp_fp8.",
+                id="fp8-switched-off",
+            )
         start, end = Time.from_timestring(self._options.start), self._state.max_duration
         if self._uses_fp8 and end is not None and start.unit == end.unit and start >= end:
-            warn(f"FP8 will not turn on in this run: `fp8.start` is {start}, and the run ends at {end}.")
+            warn(
+                f"FP8 will not turn on in this run: `fp8.start` is {start}, and the run ends at {end}.",
+                id="fp8-starts-too-late",
+            )
 
     def describe(self) -> str:
         around = {torch.bfloat16: "bf16", torch.float16: "fp16", None: "fp32"}[self._dtype()]
@@ -100,7 +114,10 @@ class Toggle:
         self._abandoned, self._scheduled = saved["abandoned"], saved["scheduled"]
         self._set(saved["on"])
         if self._abandoned:
-            warn("This run left FP8 after a non-finite step, and stays in bf16. Change `fp8.recipe` to try FP8 again.")
+            warn(
+                "This run left FP8 after a non-finite step, and stays in bf16. Change `fp8.recipe` to try FP8 again.",
+                id="fp8-abandoned",
+            )
 
     def _set(self, on: bool) -> None:
         self._applied.switch.on = on
@@ -129,6 +146,7 @@ class Toggle:
                 "This model was converted to FP8 by another Trainer's fp8_ckpt.",
                 "Without that Trainer, nothing would keep its scales and cached weights up to date.",
                 "Call `fit` on that Trainer again, or load this model's state dict into a new model.",
+                id="other-trainer",
             )
 
     def _wrap(self, method: str) -> None:

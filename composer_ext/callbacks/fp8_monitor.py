@@ -43,12 +43,16 @@ class FP8Monitor(Callback):
     def fit_start(self, state: State, logger: Logger) -> None:
         self._algorithm = next((item for item in state.algorithms if isinstance(item, FP8Checkpointing)), None)
         if self._algorithm is None:
-            warn("fp8_monitor has no FP8 layer to watch without fp8_ckpt. It watches memory and the loss only.")
+            warn(
+                "fp8_monitor has no FP8 layer to watch without fp8_ckpt. It watches memory and the loss only.",
+                id="monitor-without-fp8",
+            )
         elif self._skips and self._algorithm.options.fp8.all_gather:
             raise ComposerExtError(
                 "`on_nonfinite: skip` can't go on in bf16.",
                 "With `fp8.all_gather`, FSDP gathers the weights in FP8 for the whole run.",
                 "Remove one of the two.",
+                id="skip-with-all-gather",
             )
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
@@ -104,8 +108,9 @@ class FP8Monitor(Callback):
                 "Resume from the last checkpoint with a lower learning rate"
                 + ", with the worst layers under `fp8.exclude`, or with `on_nonfinite: skip`." * in_fp8
                 + " or other data." * (not in_fp8),
+                id="not-finite",
             )
-        warn(f"{problem} It is skipped{', and the run goes on in bf16' * in_fp8}.")
+        warn(f"{problem} It is skipped{', and the run goes on in bf16' * in_fp8}.", id="batch-skipped")
         if toggle and in_fp8:
             toggle.abandon()
 
@@ -142,7 +147,8 @@ class FP8Monitor(Callback):
         if retries > self._retries:
             warn(
                 f"CUDA has had to free its cache and retry {retries} allocations, which stalls every rank. "
-                "Lower `device_train_microbatch_size`, checkpoint more blocks, or give fp8_ckpt a lower `budget`."
+                "Lower `device_train_microbatch_size`, checkpoint more blocks, or give fp8_ckpt a lower `budget`.",
+                id="allocation-retries",
             )
         self._retries = retries
 

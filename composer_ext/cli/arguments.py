@@ -29,4 +29,4 @@ def plot_file(asked: Path) -> Path:
         cause = "Its folder does not exist or is read-only, or it is a folder itself."
     else:
         return path
-    raise UsageError(f"The plot can't be written to {path}.", cause, "Give --plot another file.")
+    raise UsageError(f"The plot can't be written to {path}.", cause, "Give --plot another file.", id="plot-path")

@@ -37,7 +37,9 @@ def compare(
     yamls = [argument for argument in arguments if "=" not in argument or os.path.isfile(argument)]  # noqa: PTH113
     overrides = [argument for argument in arguments if argument not in yamls]
     if not yamls:
-        raise UsageError("compare needs a YAML.", "It runs that YAML's model.", "composer-ext compare quickstart")
+        raise UsageError(
+            "compare needs a YAML.", "It runs that YAML's model.", "composer-ext compare quickstart", id="yaml-needed"
+        )
     for yaml in yamls[1:]:  # Before the first one's long run.
         load_config(yaml, overrides)
     plot = _plot_file(plot)

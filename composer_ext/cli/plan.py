@@ -94,4 +94,4 @@ def _check_flags(budget: str | None, gpu: str | None) -> None:
         if gpu is not None and gpu.strip().lower() != "cpu":
             find_gpu(gpu)
     except ComposerExtError as error:
-        raise UsageError(error.problem, error.cause, error.fix) from None
+        raise UsageError(error.problem, error.cause, error.fix, id=error.id) from None

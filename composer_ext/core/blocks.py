@@ -19,6 +19,7 @@ def find_blocks(model: nn.Module, class_name: str | None = None) -> dict[str, nn
                 f"`blocks: {class_name}` matches nothing.",
                 "The model has no module of that class.",
                 did_you_mean(class_name, (type(module).__name__ for module in model.modules())),
+                id="blocks-unknown",
             )
     else:
         chosen = _repeated(model)
@@ -57,6 +58,7 @@ def _repeated(model: nn.Module) -> set[nn.Module]:
             f"Found no repeated block in {type(model).__name__}.",
             "Blocks are modules of one class, side by side or in an nn.ModuleList, with layers inside them.",
             "Name their class with `blocks: ClassName`.",
+            id="blocks-not-found",
         )
     # Among equals the finer split wins: two towers of blocks hold the same parameters as the blocks do.
     return max(within_models or groups.values(), key=lambda group: (_size(group), len(group)))

@@ -25,6 +25,7 @@ def parse_selector(selector: object) -> list[str]:
                 f"`{term}` is not a selector.",
                 "A selector is all, none, an index, first-N, last-N, middle-N, range-I-J, or a list of these.",
                 did_you_mean(term, ["all", "none", "first-N", "last-N", "middle-N", "range-I-J"]),
+                id="selector-invalid",
             )
     return terms
 
@@ -39,6 +40,7 @@ def select(selector: object, count: int) -> set[int]:
                 f"The selector `{term}` picks no block.",
                 f"The model has {count} blocks, numbered from 0, and range-I-J stops before J.",
                 "Correct the selector, or write `none`.",
+                id="selector-empty",
             )
         picked.update(indices)
     return picked
@@ -72,6 +74,7 @@ def match_globs(globs: Iterable[str], names: Iterable[str], option: str) -> set[
                 f"`{glob}` under {option} matches nothing.",
                 f"It is matched against module names such as `{names[-1] if names else ''}`.",
                 f"Correct or remove it. {did_you_mean(glob, tails)}",
+                id="glob-unmatched",
             )
         matched |= hits
     return matched

@@ -18,7 +18,7 @@ def parse_size(text: object) -> int:
     if match and match[2] in _UNITS and (size := int(Decimal(match[1]) * _UNITS[match[2]])) > 0:
         return size
     cause = "It has no unit." if match and not match[2] else "A size is a positive number and a unit."
-    raise ComposerExtError(f"`{text}` is not a size.", cause, "Write it like 70GiB, 70GB or 512MiB.")
+    raise ComposerExtError(f"`{text}` is not a size.", cause, "Write it like 70GiB, 70GB or 512MiB.", id="size-invalid")
 
 
 def format_size(size: float) -> str:

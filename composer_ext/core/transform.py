@@ -105,6 +105,7 @@ class Applied:
                 f"{len(lost)} modules that fp8_ckpt had converted or checkpointed are gone, such as {lost[0]}.",
                 "Another algorithm or callback replaced them afterwards.",
                 "List fp8_ckpt after that algorithm, or leave those modules out of `checkpoint.targets`.",
+                id="modules-replaced",
             )
 
     def rows(self) -> dict[str, str]:
@@ -126,10 +127,12 @@ def _require_untouched(model: nn.Module) -> None:
                 f"`{name}` would be wrapped twice.",
                 "fp8_ckpt has been applied to this model already: it is listed twice, or an earlier Trainer had it.",
                 "List it once, and build the model anew for each Trainer.",
+                id="applied-twice",
             )
         if isinstance(module, FSDPModule | FullyShardedDataParallel):
             raise ComposerExtError(
                 f"`{name}` is sharded already.",
                 "FSDP would lose track of layers that are converted after it.",
                 "Let the Trainer shard the model, through `parallelism_config`.",
+                id="already-sharded",
             )

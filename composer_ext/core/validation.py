@@ -125,6 +125,7 @@ def settings_error(problems: Sequence[Problem]) -> SettingsError:
         "A setting is wrong." if one else f"{len(problems)} settings are wrong.",
         "".join(f"\n{key}: {text}" for key, text in problems),
         f"Correct {'it' if one else 'them'}. docs/options.md lists every option.",
+        id="settings",
     )
     error.problems = problems
     return error

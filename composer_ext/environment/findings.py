@@ -87,7 +87,10 @@ def known_ids(waive: str | Iterable[str]) -> frozenset[str]:
     ids = frozenset([waive] if isinstance(waive, str) else waive)
     for unknown in sorted(ids - IDS.keys()):
         raise ComposerExtError(
-            f"`{unknown}` can't be waived.", "No finding has that id.", did_you_mean(unknown, IDS.keys())
+            f"`{unknown}` can't be waived.",
+            "No finding has that id.",
+            did_you_mean(unknown, IDS.keys()),
+            id="waiver-unknown",
         )
     return ids
 
@@ -114,7 +117,7 @@ def with_yaml(findings: Iterable[Finding], arguments: Sequence[str]) -> list[Fin
 def as_error(problem: str, found: list[Finding], advice: str = "") -> ComposerExtError:
     causes = [f"{finding.message} [{finding.id}]" for finding in found]
     fixes = dict.fromkeys(filter(None, [*(finding.fix for finding in found), redact(advice)]))
-    return ComposerExtError(problem, "\n".join(causes), "\n".join(fixes))
+    return ComposerExtError(problem, "\n".join(causes), "\n".join(fixes), id="environment")
 
 
 def from_error(finding_id: str, error: ComposerExtError) -> Finding:

@@ -71,4 +71,4 @@ def announce(findings: Iterable[Finding]) -> None:
     if os.environ.get("RANK", "0") == "0":
         for finding in findings:
             if finding.severity == "warning":
-                warn(str(finding))
+                warn(f"{finding.message} {finding.fix}".strip(), id=finding.id)

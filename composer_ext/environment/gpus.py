@@ -43,6 +43,7 @@ def find_gpu(name: str) -> GPU:
             f"There are no figures for the GPU `{name}`.",
             f"The known GPUs are {', '.join(known_gpus())}.",
             f"Name the closest of these. {did_you_mean(name.lower(), known_gpus())}",
+            id="gpu-unknown",
         )
     return gpu
 

@@ -112,6 +112,7 @@ def _patience() -> float:
             f"{PATIENCE_VARIABLE} is `{text}`.",
             "It is a whole number of seconds, from 1 to 3600.",
             f"export {PATIENCE_VARIABLE}=30",
+            id="variable-invalid",
         )
     return int(text)
 

@@ -46,6 +46,7 @@ class AdamMini(Optimizer):
                 f"AdamMini takes a model, not a {type(model).__name__}.",
                 "It reads each parameter's role from the layers around it.",
                 "Write AdamMini(model) in place of AdamMini(model.parameters()).",
+                id="adam-mini-needs-model",
             )
         given = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         self._set_up(model.parameters(), given | {"whole_v": whole_v, "partition": partition, "verbose": verbose})
@@ -88,6 +89,7 @@ class AdamMini(Optimizer):
                     f"The saved AdamMini state does not fit `{name}`.",
                     f"Its second moment has the shape {tuple(moment.shape)}, and this partition needs {expected}.",
                     "Resume with the model and `partition` that it was saved with, or load the weights only.",
+                    id="adam-mini-state-mismatch",
                 )
         super().load_state_dict(state_dict)
         for parameter, moment in moments.items():  # The base class has rounded them to the parameter's dtype.
@@ -129,6 +131,7 @@ class AdamMini(Optimizer):
                 f"{strays} of AdamMini's parameters are not in its model.",
                 "They were added from elsewhere, or the model's own were replaced, as sharding and `to_empty` do.",
                 "Build the optimizer after that, or put the model's new parameters in its `param_groups`.",
+                id="adam-mini-stray-parameters",
             )
         self._warn_of_unplaced(self._placed)
         if self._options.verbose and not self._followed:
@@ -148,7 +151,8 @@ class AdamMini(Optimizer):
             self._unplaced.update(new)
             warn(
                 f"AdamMini can't tell the role of {', '.join(new)}, and updates them as plain Adam does, with its full "
-                f"state. To choose their blocks, list them under `partition`, as in {{'{new[0]}': 'row'}}."
+                f"state. To choose their blocks, list them under `partition`, as in {{'{new[0]}': 'row'}}.",
+                id="adam-mini-role-unknown",
             )
 
     def _state_of(self, parameter: Tensor) -> dict[str, Any]:
@@ -166,6 +170,7 @@ class AdamMini(Optimizer):
                 f"AdamMini can't update `{self._placed[parameter].name}`.",
                 "Its gradient is sparse or complex.",
                 "Build embeddings with sparse=False, or use another optimizer.",
+                id="adam-mini-parameter",
             )
         if isinstance(parameter, DTensor) and cast(DTensor, gradient).placements != parameter.placements:
             # Tensor parallelism can leave a gradient unreduced. FSDP2 never does.
@@ -187,6 +192,7 @@ def fsdp1_error() -> ComposerExtError:
         "FSDP1 flattens the parameters, which hides their rows and heads.",
         "Use FSDP2: set FSDP_VERSION=2 for Composer or llm-foundry, or launch with `composer-ext train`. "
         "Or keep FSDP1, with decoupled_adamw.",
+        id="adam-mini-fsdp1",
     )
 
 
@@ -196,10 +202,12 @@ def _check_version(version: int | None) -> None:
             "This optimizer state is not AdamMini's.",
             "It has no `adam_mini_version`.",
             "Resume with the optimizer that saved it, or load the weights only.",
+            id="adam-mini-other-state",
         )
     if version > STATE_VERSION:
         raise ComposerExtError(
             "This AdamMini state was saved by a newer composer-ext.",
             f"Its format has version {version}, and this release reads up to {STATE_VERSION}.",
             "Upgrade composer-ext, or load the weights only.",
+            id="newer-format",
         )

@@ -21,10 +21,14 @@ class AdamMini(adam_mini.AdamMini):
                     f"adam_mini takes no {', '.join(unknown)} under optimizer.param_groups.",
                     "A group may have its own lr, betas, eps and weight_decay.",
                     "Correct the key, or move it up beside `name`.",
+                    id="adam-mini-group-keys",
                 )
             has_own_decay = group["weight_decay"] not in (0, self.defaults["weight_decay"])
             if has_own_decay and any(parameter.ndim < 2 for parameter in group["params"]):
-                warn("A group's weight_decay leaves its norms and biases alone: adam_mini never decays those.")
+                warn(
+                    "A group's weight_decay leaves its norms and biases alone: adam_mini never decays those.",
+                    id="adam-mini-decay-unused",
+                )
 
     def attach(self, model: nn.Module) -> None:
         self._attach(model)
@@ -35,5 +39,6 @@ class AdamMini(adam_mini.AdamMini):
                 "adam_mini has not been given the model.",
                 "It gets it through a config transform, which only llm-foundry's train script applies.",
                 "In a script of your own, build composer_ext.AdamMini(model).",
+                id="adam-mini-needs-model",
             )
         return super()._partition()

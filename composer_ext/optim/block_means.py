@@ -38,6 +38,7 @@ def sharding_of(parameter: Tensor) -> RowShards | None:
             f"AdamMini can't update a parameter placed as {parameter.placements}.",
             "It follows sharding along one dimension of the mesh, as FSDP2 and its hybrid form do.",
             "Turn tensor parallelism off, or use AdamW.",
+            id="adam-mini-placement",
         )
     return RowShards(parameter.device_mesh, divided[0])
 

@@ -41,4 +41,5 @@ def _matching(pattern: str, names: Iterable[str], key: str) -> list[str]:
         f"It is a regular expression, searched for in names such as `{next(iter(names), '')}`, "
         "less those that an earlier group took.",
         "Correct or remove it.",
+        id="parameter-pattern-unmatched",
     )

@@ -129,5 +129,6 @@ def _overridden(name: str, parameter: Tensor, blocks: Blocks, split: str | int) 
             f"`{name}` can't be cut into blocks of {size} rows.",
             f"It has {rows} rows.",
             f"Under adam_mini's `partition`, give a number that divides {rows}, or row, whole or element.",
+            id="adam-mini-head-size",
         )
     return replace(blocks, role=role, runs=(Run(rows, size),))

@@ -60,7 +60,7 @@ class Sharding(Callback):
         settings, model = self._settings, state.model
         options = self._transforms.options if self._transforms else None
         for message in settings.ignored():
-            warn(message)
+            warn(message, id="key-unused")
         copies, shards = settings.degrees(dist.get_world_size(), dist.get_local_world_size())
         blocks = find_blocks(model, options.blocks if options else None)
         units, keep_gathered = choose_units(model, blocks, options, settings)

@@ -133,6 +133,7 @@ class FSDPSettings(Section):
                 f"fsdp_config does not fit {world_size} ranks.",
                 f"It asks for {copies} × {shards}: copies of the model × ranks that share each copy.",
                 "Make data_parallel_replicate_degree × data_parallel_shard_degree the world size, or remove them.",
+                id="fsdp-degrees",
             )
         return copies, shards
 

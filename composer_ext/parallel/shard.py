@@ -61,4 +61,5 @@ def materialize(model: nn.Module, tensors: Iterable[tuple[str, torch.Tensor]], d
             "The model can't be built on the meta device.",
             f"It gave no initial value for {', '.join(unfilled.values())}.",
             "Set `model.init_device: cpu`.",
+            id="meta-init",
         )

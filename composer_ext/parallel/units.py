@@ -71,4 +71,4 @@ def _enclosing(name: str, candidates: Iterable[str]) -> str | None:
 
 
 def _refusal(name: str, cause: str, fix: str) -> ComposerExtError:
-    return ComposerExtError(f"`{name}` can't be an FSDP unit.", cause, fix)
+    return ComposerExtError(f"`{name}` can't be an FSDP unit.", cause, fix, id="fsdp-unit")

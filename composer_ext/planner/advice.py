@@ -27,6 +27,7 @@ def over_budget(job: Workload, options: Options, budget: int, smallest: Estimate
         f"No plan fits in {format_size(budget)}. The least that would fit is {enough}.",
         f"That plan needs: {'; '.join(f'{kind} {format_size(size)}' for kind, size in sizes if size > least / 200)}.",
         "".join([f"Raise the budget to {enough}, or:", *(f"\n- {way}" for _, way in ways)]),
+        id="over-budget",
     )
 
 

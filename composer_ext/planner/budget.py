@@ -44,6 +44,7 @@ class Budget:
                 "`budget` can't go with `device_train_microbatch_size: auto`.",
                 "A plan holds for one microbatch size, and `auto` changes the size as it runs.",
                 "Give a number. `composer-ext plan YAML --microbatch fastest` finds one.",
+                id="budget-with-auto-microbatch",
             )
         self._given, self._state = options, state
         self._cuda = state.device.name == "gpu"
@@ -94,7 +95,8 @@ class Budget:
             self._elements = math.inf
             warn(
                 "A microbatch is larger than the first, for which `budget` was planned, and may not fit. "
-                "Pad batches to one length, or paste what `composer-ext plan` gives for the longest."
+                "Pad batches to one length, or paste what `composer-ext plan` gives for the longest.",
+                id="microbatch-grew",
             )
 
     def _after_step(self, logger: Logger) -> None:
@@ -108,7 +110,10 @@ class Budget:
             measured, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
             detail = f"the allocator reserved {format_size(reserved)}"
             if reserved > self.bytes:
-                warn(f"The run has exceeded its budget: {detail}. Try `expandable_segments: true`, or a lower budget.")
+                warn(
+                    f"The run has exceeded its budget: {detail}. Try `expandable_segments: true`, or a lower budget.",
+                    id="budget-exceeded",
+                )
         else:
             measured = machine.peak_resident_bytes() - self._other_resident
             detail = f"peak RSS, less the {format_size(self._other_resident)} that Python and its libraries held"
@@ -126,6 +131,7 @@ class Budget:
                 "This checkpoint's memory plan was written by a later composer-ext.",
                 f"It has format {stored['format_version']}; this release reads up to {FORMAT_VERSION}.",
                 "Upgrade composer-ext, or resume without `budget`.",
+                id="newer-format",
             )
         self._stored = stored
         if stored is None or self._plan is None or stored == self._plan or not self._resumable(self._plan["made_for"]):
@@ -133,7 +139,8 @@ class Budget:
         if any(stored["settings"].get(key) != self._plan["settings"].get(key) for key in _SHARDING_KEYS):
             warn(
                 "The checkpoint's plan has other FSDP units than this run's, and the model is sharded before it is "
-                f"loaded. The new plan stands. For the old, put this under fp8_ckpt:\n{as_yaml(stored['settings'])}"
+                f"loaded. The new plan stands. For the old, put this under fp8_ckpt:\n{as_yaml(stored['settings'])}",
+                id="stored-plan-units",
             )
         else:
             self._adopt(stored, "The checkpoint's plan is kept")

@@ -45,6 +45,7 @@ def untraceable(cause: str) -> ComposerExtError:
         "The planner can't trace this model.",
         cause,
         "Remove `budget` and set `checkpoint.targets` yourself. For llm-foundry's YAML, `composer-ext plan` gives one.",
+        id="untraceable",
     )
 
 

@@ -43,6 +43,7 @@ class ModelledTE(Backend):
                 f"The planner can't trace Transformer Engine's {type(module).__name__}.",
                 "The model builds TE layers itself, as with `fc_type: te`, and they don't run without memory.",
                 "Build it with torch's layers, which fp8_ckpt converts, or remove `budget`.",
+                id="untraceable",
             )
         return False
 

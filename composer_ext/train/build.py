@@ -37,7 +37,7 @@ _SAME_KEYS |= {"accumulate_train_batch_on_tokens", "train_subset_num_batches", "
 def build_trainer(config: RunConfig, *, callbacks: Sequence[Callback] = ()) -> Trainer:
     """What is cheap comes first, so that its mistakes show before a download or an allocation."""
     for message in config.ignored():
-        warn(message)
+        warn(message, id="key-unused")
     device = _join_ranks(config)
     batch_size = config.device_batch_size(dist.get_world_size())
     settings: dict[str, Any] = {
@@ -73,7 +73,7 @@ def build_trainer(config: RunConfig, *, callbacks: Sequence[Callback] = ()) -> T
         if config.python_log_level == "debug":
             raise
         fix = "Correct the setting. python_log_level=debug shows where the error arose."
-        raise ComposerExtError("Composer can't set up this run.", str(error), fix) from error
+        raise ComposerExtError("Composer can't set up this run.", str(error), fix, id="trainer-setup") from error
     restore_random_state(trainer)
     if config.log_config:
         trainer.logger.log_hyperparameters(_logged_settings(config, model))
@@ -97,7 +97,10 @@ def _join_ranks(config: RunConfig) -> Device:
         os.environ.setdefault("NODE_RANK", os.environ["GROUP_RANK"])
 
     if "RANK" not in os.environ and (gpus := torch.cuda.device_count()) > 1:
-        warn(f"This process uses 1 of {gpus} GPUs. To use them all, run: composer -c composer-ext train YAML")
+        warn(
+            f"This process uses 1 of {gpus} GPUs. To use them all, run: composer -c composer-ext train YAML",
+            id="gpus-idle",
+        )
     device = get_device("gpu" if torch.cuda.is_available() else "cpu")
     if dist.get_world_size() > 1:
         dist.initialize_dist(device, config.dist_timeout)
@@ -122,10 +125,14 @@ def _microbatch_size(config: RunConfig, device: Device) -> int | str:
             "`device_train_microbatch_size: auto`, the default, does not work with fsdp_config.",
             "It finds the size by running out of memory, from which FSDP2's ranks can't recover together.",
             "Give a number. `composer-ext plan YAML device_train_microbatch_size=8` says whether 8 fits, and how.",
+            id="auto-microbatch-with-fsdp",
         )
     if device.name == "gpu":
         return "auto"
-    warn(f"device_train_microbatch_size: auto needs a GPU. Here a microbatch is the rank's whole batch of {size}.")
+    warn(
+        f"device_train_microbatch_size: auto needs a GPU. Here a microbatch is the rank's whole batch of {size}.",
+        id="auto-microbatch-on-cpu",
+    )
     return size
 
 
@@ -152,7 +159,8 @@ def _data(config: RunConfig, tokenizer: Any, model: Any, batch_size: int) -> dic
     if real_data and config.tokenizer.name == BYTES and model.vocab_size > 4 * tokenizer.vocab_size:
         warn(
             f"The bytes tokenizer has {tokenizer.vocab_size} tokens and the model {model.vocab_size:,}. Unless the "
-            "data is tokenized already, set tokenizer.name: the shipped MPTs are meant for EleutherAI/gpt-neox-20b."
+            "data is tokenized already, set tokenizer.name: the shipped MPTs are meant for EleutherAI/gpt-neox-20b.",
+            id="vocabulary-unused",
         )
     data: dict[str, Any] = {"train_dataloader": load(config.train_loader, batch_size, True)}
     if config.eval_loaders:

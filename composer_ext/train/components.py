@@ -50,4 +50,6 @@ def _build(section: str, name: str, keywords: Mapping[str, Any]) -> Any:
         raise settings_error([(path, str(error))]) from None
     except ImportError as error:
         fix = f"Install it, or leave this out with {path}=false."
-        raise ComposerExtError(f"{path} needs a package that is not installed.", str(error), fix) from None
+        raise ComposerExtError(
+            f"{path} needs a package that is not installed.", str(error), fix, id="package-missing"
+        ) from None

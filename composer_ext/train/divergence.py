@@ -17,4 +17,5 @@ class StopOnDivergence(Callback):
                 "Training has diverged, and the weights can't recover from it.",
                 "Go back to an earlier checkpoint with a lower optimizer.lr, a longer warm-up or gradient_clipping. "
                 "To see whether FP8 is the cause, rerun with algorithms.fp8_ckpt.fp8.backend=none.",
+                id="not-finite",
             )

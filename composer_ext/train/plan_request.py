@@ -72,7 +72,10 @@ def _gpu(name: str | None, options: Options) -> GPU | None:
         return match_gpu(torch.cuda.get_device_name()) or find_gpu(torch.cuda.get_device_name())
     if (options.fp8.fallback or options.fp8.backend) not in _NEED_FP8_HARDWARE:
         return None
-    warn(f"There is no GPU here, and `backend: {options.fp8.backend}` needs one. Planning for an H100; see --gpu.")
+    warn(
+        f"There is no GPU here, and `backend: {options.fp8.backend}` needs one. Planning for an H100; see --gpu.",
+        id="gpu-assumed",
+    )
     return find_gpu("h100")
 
 
@@ -83,12 +86,16 @@ def _runnable(options: Options, gpu: GPU | None) -> Options:
     for backend in filter(None, (options.fp8.backend, options.fp8.fallback)):
         if backend not in _NEED_FP8_HARDWARE:
             if backend != options.fp8.backend:
-                warn(f"`backend: {options.fp8.backend}` can't run there. Planning for the fallback, {backend}.")
+                warn(
+                    f"`backend: {options.fp8.backend}` can't run there. Planning for the fallback, {backend}.",
+                    id="fallback",
+                )
             return options.updated({"fp8": {"backend": backend} | ({"fallback": None} if options.fp8.fallback else {})})
     raise ComposerExtError(
         f"`backend: {options.fp8.backend}` can't run on {f'the {gpu.title}' if gpu else 'a CPU'}.",
         "It has no FP8 arithmetic.",
         "Add algorithms.fp8_ckpt.fp8.backend=none, or name another GPU with --gpu.",
+        id="backend-needs-fp8-gpu",
     )
 
 
@@ -96,5 +103,5 @@ def _budget(text: str, gpu: GPU | None, ranks_per_node: int) -> int:
     if text == "auto":
         return gpu.memory_bytes - machine.OUTSIDE_TORCH if gpu else machine.available_memory(False, ranks_per_node)
     if gpu and parse_size(text) > gpu.memory_bytes * 2**30 / 10**9:
-        warn(f"The budget of {text} is more than the {gpu.title} has.")
+        warn(f"The budget of {text} is more than the {gpu.title} has.", id="budget-above-memory")
     return parse_size(text)

@@ -50,6 +50,7 @@ def _refuse_what_needs_whole_weights(config: RunConfig) -> None:
             f"{', '.join(keys)} can't be used with fsdp_config.",
             "Composer wrote this for whole weights, and FSDP2 gives it shards.",
             "Remove it, or set fsdp_config=null to keep the whole model on every rank.",
+            id="needs-whole-weights",
         )
 
 

@@ -35,12 +35,19 @@ def compare(
     parse_config(settings)
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         cause = "It starts its own processes, a fresh set for each variant."
-        raise UsageError("compare does not run under a launcher.", cause, "Run it once, with --world-size.")
+        raise UsageError(
+            "compare does not run under a launcher.",
+            cause,
+            "Run it once, with --world-size.",
+            id="compare-under-launcher",
+        )
     facts = _facts()
     world_size = world_size or len(facts.devices or ()) or 1
     if facts.devices and world_size > len(facts.devices):
         cause = f"This machine has {len(facts.devices)} GPUs."
-        raise UsageError(f"--world-size {world_size} is too large.", cause, "Lower it, or leave it out.")
+        raise UsageError(
+            f"--world-size {world_size} is too large.", cause, "Lower it, or leave it out.", id="world-size"
+        )
     keep_batch = any(parse_override(override)[0][-1] == "global_train_batch_size" for override in overrides)
     settings, notes = trial_settings(settings, world_size, keep_batch)
     options = parse_config(settings).fp8_ckpt or Options()
@@ -67,7 +74,7 @@ def compare(
         elif results and results[-1][1] == found and found.status == "failed" and not shortest:
             # Twice the same failure, and no success: the fault is not the variant's.
             fix = "Mend that first. `composer-ext check` on the same YAML may say more."
-            raise ComposerExtError(f"{yaml} does not train here.", found.message, fix)
+            raise ComposerExtError(f"{yaml} does not train here.", found.message, fix, id="compare-failed")
         results.append((variant, found))
 
     device = facts.devices[0].name if facts.devices else "CPU"
@@ -88,7 +95,7 @@ def _facts() -> Facts:
     # Composer imports TE whether or not a variant uses it.
     facts = with_imports(collect(), ["torch", TE, "torchao"])
     if failure := facts.failure("torch"):
-        raise ComposerExtError("torch can't be imported.", failure, "Run `composer-ext check`.")
+        raise ComposerExtError("torch can't be imported.", failure, "Run `composer-ext check`.", id="torch-import")
     return facts
 
 
@@ -97,5 +104,7 @@ def _chosen(available: list[Variant], only: Sequence[str]) -> list[Variant]:
     names = [variant.name for variant in available]
     if unmatched := [pattern for pattern in only if not any(fnmatchcase(name, pattern) for name in names)]:
         cause = f"The variants here are {', '.join(names)}."
-        raise UsageError(f"No variant matches `{unmatched[0]}`.", cause, "Give --only one of them, or a glob.")
+        raise UsageError(
+            f"No variant matches `{unmatched[0]}`.", cause, "Give --only one of them, or a glob.", id="variant-unknown"
+        )
     return list(dict.fromkeys(matches))

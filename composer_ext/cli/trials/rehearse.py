@@ -95,6 +95,7 @@ def _require_resumed(trainer: Trainer, batch: int, saved: dict[str, torch.Tensor
             f"It stopped after batch {batch}, and starts again after batch {int(trainer.state.timestamp.batch)}.",
             f"{len(changed)} of {len(saved)} weights are not the saved ones.",
             "Check save_ignore_keys and load_ignore_keys.",
+            id="rehearsal-resume",
         )
 
 

@@ -43,7 +43,7 @@ def check_up(request: CheckRequest) -> tuple[Facts | None, list[Finding]]:
         gpu = None if request.gpu is None else find_gpu(request.gpu)
         waive = known_ids(request.waive)
     except ComposerExtError as error:
-        raise UsageError(error.problem, error.cause, error.fix) from None
+        raise UsageError(error.problem, error.cause, error.fix, id=error.id) from None
     _require_sense(request)
     facts = collect(gpu=gpu, world_size=request.world_size)
     try:
@@ -80,13 +80,17 @@ def check_up(request: CheckRequest) -> tuple[Facts | None, list[Finding]]:
 def _require_sense(request: CheckRequest) -> None:
     if (request.probe or request.rehearse) and not request.has_yaml:
         raise UsageError(
-            "--probe and --rehearse need a YAML.", "They run its model.", "composer-ext check quickstart --probe"
+            "--probe and --rehearse need a YAML.",
+            "They run its model.",
+            "composer-ext check quickstart --probe",
+            id="yaml-needed",
         )
     if request.probe and request.gpu:
         raise UsageError(
             "--probe and --gpu can't go together.",
             "The probe runs on this machine's GPU, and says nothing of another.",
             "Run --probe on a GPU node, without --gpu.",
+            id="probe-with-gpu",
         )
 
 
@@ -99,6 +103,7 @@ def _options_alone(overrides: Sequence[str]) -> Options:
                 f"`{override.partition('=')[0]}` needs a YAML.",
                 f"Without one, only keys under {FP8_KEY} are judged.",
                 "Name the YAML before the overrides.",
+                id="yaml-needed",
             )
         settings = with_value(settings, keys[2:], value)
     return validate(Options, settings, FP8_KEY)

@@ -34,6 +34,7 @@ def load_backend(options: Options, precision_config: Mapping[str, Any] | None = 
             f"`backend: {options.fp8.backend}` can't be imported.",
             f"{type(error).__name__}: {error}",
             "`composer-ext check` says how to mend the install. Or choose another `fp8.backend`.",
+            id="backend-import",
         ) from error
     if options.fp8.backend == "te":
         return TEBackend(options.fp8, precision_config)
@@ -82,6 +83,7 @@ def convert(model: nn.Module, blocks: Mapping[str, nn.Module], backend: Backend)
             "FP8 was asked for, but no layer would run in it.",
             f"Every linear layer was left out: {reasons}." if reasons else "The blocks have no nn.Linear.",
             "Change what leaves them out, or set `fp8.backend: none` to checkpoint without FP8.",
+            id="no-fp8-layer",
         )
     for name, layer in modules.items():
         if layer in replacements:

@@ -167,6 +167,7 @@ class TEBackend(Backend):
                 "A TE layer was recomputed without FP8, which would give wrong gradients.",
                 "The model checkpoints it through torch's own checkpoint, which does not restore TE's FP8 state.",
                 "Turn the model's own checkpointing off, and choose what to recompute with `checkpoint.targets`.",
+                id="recomputed-without-fp8",
             )
         enabled = enabled and layer.training and x.numel() > 0
         self.switch.reached |= enabled
@@ -187,6 +188,7 @@ def _recipe(name: str, precision_config: Mapping[str, Any] | None) -> Any:
             f"Transformer Engine {_RELEASE} has no {name} recipe.",
             f"`{_RECIPE_CLASSES[name]}` came with a later release.",
             "Set `fp8.recipe: delayed`, or upgrade: `composer-ext check` gives the command.",
+            id="recipe-unavailable",
         )
     if name != "delayed":
         return getattr(recipes, _RECIPE_CLASSES[name])()
@@ -196,6 +198,7 @@ def _recipe(name: str, precision_config: Mapping[str, Any] | None) -> Any:
             f"`precision_config.{key}` is unknown.",
             "The delayed recipe has no such setting.",
             did_you_mean(key, _DELAYED_KEYS),
+            id="precision-config",
         )
     if isinstance(fp8_format := settings.get("fp8_format"), str):
         if fp8_format.upper() not in ("HYBRID", "E4M3"):
@@ -203,6 +206,7 @@ def _recipe(name: str, precision_config: Mapping[str, Any] | None) -> Any:
                 f"`precision_config.fp8_format` can't be {fp8_format}.",
                 "TE trains in two formats.",
                 "Use HYBRID or E4M3.",
+                id="precision-config",
             )
         settings["fp8_format"] = recipes.Format[fp8_format.upper()]
     return recipes.DelayedScaling(**settings)

@@ -96,7 +96,10 @@ class DelayedScaling:
                 if hasattr(state, "scale_inv"):  # TE 1.x
                     state.scale_inv.copy_(1 / state.scale)
                 if len(history) != len(state.amax_history):
-                    warn("`amax_history_len` has changed since the checkpoint: the latest values are kept.")
+                    warn(
+                        "`amax_history_len` has changed since the checkpoint: the latest values are kept.",
+                        id="amax-history-changed",
+                    )
                 # Row 0 collects the current microbatch; the newest of the others is the last.
                 past = min(len(history), len(state.amax_history)) - 1
                 state.amax_history[0].copy_(history[0])
@@ -126,4 +129,5 @@ def _nested() -> ComposerExtError:
         "Checkpoints are nested, which the delayed recipe can't recompute exactly.",
         "The model calls te.checkpoint itself, inside or around a module that fp8_ckpt checkpoints.",
         "Turn the model's own checkpointing off, or set `fp8.recipe: tensorwise`.",
+        id="nested-checkpoints",
     )

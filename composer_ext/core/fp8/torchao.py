@@ -64,6 +64,7 @@ def gather_in_fp8(model: nn.Module, shards: int) -> Callable[[], None]:
                 f"`{name}` can't be gathered in FP8.",
                 f"torchao needs equal shards, and its {layer.out_features} rows do not divide among {shards} ranks.",
                 "Set `fp8.all_gather: false`, or list the layer under `fp8.exclude`.",
+                id="all-gather-uneven",
             )
         dtype = layer.config.cast_config_weight.target_dtype
         weight = WeightWithDynamicFloat8CastTensor(layer.weight.detach(), layer.linear_mm_config, dtype)

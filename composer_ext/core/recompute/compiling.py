@@ -57,6 +57,7 @@ def never_eager(compiled: Callable[..., Any]) -> Callable[..., Any]:
                 f"{type(module).__name__} has been compiled {_MOST_GRAPHS} times, and would be again.",
                 "Its inputs keep changing shape, or one of its graph breaks can't be cached.",
                 "Set `compile: {dynamic: true}` for the first. `checkpoint.reentrant: true` mends either.",
+                id="recompile-limit",
             ) from error
 
     return call

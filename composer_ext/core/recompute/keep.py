@@ -94,6 +94,7 @@ class Keeper(TorchDispatchMode):
                 "A recompute ran other operations than its forward did.",
                 "The block behaves differently from call to call, or backward went through it twice.",
                 "Set `checkpoint.keep: nothing`.",
+                id="recompute-differs",
             )
         return self.entries.popleft()
 

@@ -32,6 +32,7 @@ def refuse_other_checkpoints(model: nn.Module) -> None:
             "A block would be checkpointed twice.",
             cause,
             "Remove that, and choose what to recompute with fp8_ckpt's `checkpoint.targets`.",
+            id="checkpointed-twice",
         )
 
 
@@ -63,4 +64,5 @@ def _cache_needed() -> ComposerExtError:
         "In training, a block that fp8_ckpt checkpoints or compiles can't fill or read a KV cache.",
         "A cache changes with every call, so the block's recompute would not see what its forward saw.",
         "Pass no `past_key_values`, or set `checkpoint.targets: none` and `compile: false`.",
+        id="kv-cache",
     )

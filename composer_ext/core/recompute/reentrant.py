@@ -147,4 +147,5 @@ def _escaped(_: _NotSaved) -> NoReturn:
         "The reentrant checkpoint would lose the gradient of a tensor that is stored in an attribute, a list or an "
         "object other than a tuple, dict or dataclass.",
         "Set `checkpoint.reentrant: false`, or return that tensor.",
+        id="tensor-escaped",
     )

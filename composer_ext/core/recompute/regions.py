@@ -34,6 +34,7 @@ def choose_regions(blocks: Mapping[str, nn.Module], options: CheckpointOptions) 
                     f"`{part}` under checkpoint.targets is not a part of {name}.",
                     f"Its parts are {', '.join(available)}.",
                     did_you_mean(part, available),
+                    id="part-unknown",
                 )
             region = Region(available[part], index, part, keeps.get(index, "nothing"))
             for other in regions:
@@ -42,6 +43,7 @@ def choose_regions(blocks: Mapping[str, nn.Module], options: CheckpointOptions) 
                         f"Block {index} would be checkpointed twice.",
                         f"Both `{other.part}` and `{part}` under checkpoint.targets select it.",
                         "Give them selectors that do not overlap, such as {block: first-8, ffn: range-8-24}.",
+                        id="targets-overlap",
                     )
             regions.append(region)
     return regions
@@ -54,13 +56,17 @@ def report_idle_options(regions: Sequence[Region], block_count: int, options: Ch
             f"`keep: {missing.pop()}` applies to no checkpointed block.",
             "Its selector and checkpoint.targets have no block in common.",
             "Correct one of the two.",
+            id="keep-without-target",
         )
     if {region.part for region in regions if region.keep == "attention"} == {"ffn"}:
-        warn("`keep: attention` has no effect: where it applies, only `ffn` is checkpointed.")
+        warn("`keep: attention` has no effect: where it applies, only `ffn` is checkpointed.", id="keep-unused")
     if options.offload and not regions:
-        warn("`offload` has no effect: checkpoint.targets selects nothing.")
+        warn("`offload` has no effect: checkpoint.targets selects nothing.", id="offload-unused")
     if options.activation_memory_budget is not None and len({region.block_index for region in regions}) == block_count:
-        warn("`activation_memory_budget` has no effect: it is for blocks that checkpoint.targets leaves alone.")
+        warn(
+            "`activation_memory_budget` has no effect: it is for blocks that checkpoint.targets leaves alone.",
+            id="activation-budget-unused",
+        )
 
 
 def keep_by_block(options: CheckpointOptions, count: int) -> dict[int, Keep]:
@@ -72,5 +78,6 @@ def keep_by_block(options: CheckpointOptions, count: int) -> dict[int, Keep]:
                     f"Block {index} is selected twice under checkpoint.keep.",
                     f"Both `{keeps[index]}` and `{keep}` select it.",
                     "Give them selectors that do not overlap. `matmuls` includes attention.",
+                    id="keep-overlap",
                 )
     return keeps

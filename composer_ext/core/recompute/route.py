@@ -145,6 +145,7 @@ class Route:
                 f"`keep: {self._keep}` can't be applied inside a compiled {type(module).__name__}.",
                 "The block does not compile into one graph, as when FSDP units lie inside it.",
                 "Set `checkpoint.keep: nothing`, or `compile: false`.",
+                id="keep-with-graph-break",
             )
         keeper = Keeper(self._keep) if self._keep and self._keeps else None
         call = Call(module, forward, arguments, keeper, options.offload)
@@ -173,7 +174,8 @@ class Route:
         self._compiled_with_checkpoint = None
         warn(
             f"{type(module).__name__} does not compile into one graph ({str(error).strip().splitlines()[0]}). "
-            "It is compiled in pieces inside its checkpoint, which recomputes a little more."
+            "It is compiled in pieces inside its checkpoint, which recomputes a little more.",
+            id="graph-break",
         )
 
     def _note_kept(self) -> None:
@@ -184,7 +186,8 @@ class Route:
             self._kept_something = True  # Once is enough.
             warn(
                 f"`keep: {self._keep}` found nothing to keep in {type(module).__name__}, so all of it is recomputed. "
-                "Only a fused attention kernel can be kept: flash-attn, or torch's SDPA (on a CPU, without dropout)."
+                "Only a fused attention kernel can be kept: flash-attn, or torch's SDPA (on a CPU, without dropout).",
+                id="nothing-kept",
             )
 
 

@@ -47,4 +47,5 @@ def require_unchanged(tensors: Sequence[Tensor], before: list[int]) -> None:
             "The input of a checkpointed module was changed in place, so its recompute would differ.",
             "The model writes to that tensor, as `x += y` does, between the module's start and backward.",
             "Write `x = x + y` there, or checkpoint other modules with `checkpoint.targets`.",
+            id="input-changed-in-place",
         )

@@ -37,7 +37,9 @@ def read_yaml(path: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]
     file = find_yaml(path)
     written = parse_mapping(read_text(file), str(file))
     if not written:
-        raise ComposerExtError(f"{file} is not a config.", "It has no settings.", "See yamls/quickstart.yaml.")
+        raise ComposerExtError(
+            f"{file} is not a config.", "It has no settings.", "See yamls/quickstart.yaml.", id="yaml-not-config"
+        )
     settings = _with_named_sections(written)
     for keys, value in changes:
         if len(keys) == 1 and keys[0] in NAMED_SECTIONS:
@@ -65,6 +67,7 @@ def find_yaml(path: str | Path) -> Path:
         f"There is no YAML file at {path}.",
         f"It is not a file, nor one of the shipped {', '.join(sorted(shipped))}.",
         did_you_mean(path, [*nearby, *shipped]),
+        id="yaml-missing",
     )
 
 
@@ -75,6 +78,7 @@ def parse_override(override: str) -> tuple[KeyPath, Any]:
             f"`{override[:200]}` is not an override.",
             "An override is a dotted key, `=` and a value, as one argument.",
             "Write it like optimizer.lr=1e-4, and put quotes around one that has spaces or brackets.",
+            id="override-invalid",
         )
     keys, text, source = split_key(match[1]), match[2].strip(), f"the override `{override[:200]}`"
     if len(keys) > MAX_DEPTH:
@@ -86,9 +90,16 @@ def parse_override(override: str) -> tuple[KeyPath, Any]:
     try:
         value = parse_mapping(f"value: {text}", source).get("value")
     except ComposerExtError as error:
-        raise UsageError(error.problem, error.cause, "Write the value as in YAML; quotes make it text.") from None
+        raise UsageError(
+            error.problem, error.cause, "Write the value as in YAML; quotes make it text.", id=error.id
+        ) from None
     if text.startswith("{") and (tight := re.search(r"[{,]\s*([\w-]+):[^\s]", text)):
-        raise UsageError(f"Can't read {source}.", f"`{tight[1]}:` has no space after it.", "Write {key: value}.")
+        raise UsageError(
+            f"Can't read {source}.",
+            f"`{tight[1]}:` has no space after it.",
+            "Write {key: value}.",
+            id="override-invalid",
+        )
     return keys, value
 
 

@@ -37,9 +37,11 @@ def with_value(node: Any, keys: Sequence[str], value: Any, above: str = "") -> A
     if isinstance(node, list):
         if key not in map(str, range(len(node))):
             fix = f"Use an index from 0, or give the whole list: {above}=[...]"
-            raise ComposerExtError(f"Can't set {here}.", f"{above} is a list of {len(node)}.", fix)
+            raise ComposerExtError(f"Can't set {here}.", f"{above} is a list of {len(node)}.", fix, id="override-path")
         return [with_value(item, rest, value, here) if str(index) == key else item for index, item in enumerate(node)]
     if isinstance(node, str) and "${" in node:
-        raise ComposerExtError(f"Can't set {here}.", f"{above} is a reference, {node}.", "Set what it refers to.")
+        raise ComposerExtError(
+            f"Can't set {here}.", f"{above} is a reference, {node}.", "Set what it refers to.", id="override-path"
+        )
     mapping = node if isinstance(node, Mapping) else {}
     return {**mapping, key: with_value(mapping.get(key), rest, value, here)}

@@ -218,6 +218,7 @@ class RunConfig(Section):
                 f"global_train_batch_size: {self.global_train_batch_size} does not divide among {world_size} ranks.",
                 "Every rank takes the same number of samples.",
                 f"Set global_train_batch_size={(size + 1) * world_size}, or another multiple of {world_size}.",
+                id="batch-size",
             )
         return size
 

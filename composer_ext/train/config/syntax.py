@@ -33,11 +33,16 @@ def read_text(path: Path) -> str:
             raise past_limit(str(path), f"It is larger than {MAX_BYTES // 2**20} MiB.")
         return content.decode("utf-8-sig")
     except OSError as error:
-        raise ComposerExtError(f"Can't read {path}.", f"{error.strerror}.", "Give a YAML file.") from None
+        raise ComposerExtError(
+            f"Can't read {path}.", f"{error.strerror}.", "Give a YAML file.", id="yaml-unreadable"
+        ) from None
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise ComposerExtError(
-            f"Can't read {path}, line {line}.", "The file is not in UTF-8.", "Save it with the UTF-8 encoding."
+            f"Can't read {path}, line {line}.",
+            "The file is not in UTF-8.",
+            "Save it with the UTF-8 encoding.",
+            id="yaml-encoding",
         ) from None
 
 
@@ -54,14 +59,18 @@ def parse_mapping(text: str, source: str) -> dict[str, Any]:
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]
         fix = "Keys are plain names, and a reference is written ${section.key}."
-        raise ComposerExtError(f"Can't read {source}, key {error.full_key}.", cause, fix) from None
+        raise ComposerExtError(f"Can't read {source}, key {error.full_key}.", cause, fix, id="yaml-reference") from None
     except (yaml.YAMLError, ValueError, TypeError, LookupError) as error:  # The last three: a tag on the wrong value.
-        raise ComposerExtError(f"Can't read {source}.", str(error).splitlines()[0], "Write plain YAML.") from None
+        raise ComposerExtError(
+            f"Can't read {source}.", str(error).splitlines()[0], "Write plain YAML.", id="yaml-syntax"
+        ) from None
     return settings
 
 
 def past_limit(source: str, cause: str) -> ComposerExtError:
-    return ComposerExtError(f"{source} is past the limits of a config.", cause, "docs/training.md states the limits.")
+    return ComposerExtError(
+        f"{source} is past the limits of a config.", cause, "docs/training.md states the limits.", id="yaml-limits"
+    )
 
 
 def too_deep(source: str) -> ComposerExtError:
@@ -72,7 +81,7 @@ def _check_pasted(text: str, source: str) -> None:
     for pattern, cause, fix in _PASTED:
         if found := re.search(pattern, text, re.MULTILINE):
             line = text.count("\n", 0, found.start()) + 1
-            raise ComposerExtError(f"Can't read {source}, line {line}.", cause, fix)
+            raise ComposerExtError(f"Can't read {source}, line {line}.", cause, fix, id="yaml-syntax")
 
 
 def _check_shape(text: str, source: str) -> None:
@@ -81,7 +90,10 @@ def _check_shape(text: str, source: str) -> None:
     for count, event in enumerate(yaml.parse(text, _LOADER)):
         if depth == 0 and isinstance(event, yaml.NodeEvent) and not isinstance(event, yaml.MappingStartEvent):
             raise ComposerExtError(
-                f"{source} is not a config.", "It does not hold `key: value` lines.", "See yamls/quickstart.yaml."
+                f"{source} is not a config.",
+                "It does not hold `key: value` lines.",
+                "See yamls/quickstart.yaml.",
+                id="yaml-not-config",
             )
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
@@ -108,7 +120,9 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> Compos
         started = f", {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
         cause = f"YAML: {problem}{started}.\n{line.strip()[:200]}"
         fix = "Check the indentation, brackets and quotes here and on the line above."
-    return ComposerExtError(f"Can't read {source}{f', line {number + 1}' if len(lines) > 1 else ''}.", cause, fix)
+    return ComposerExtError(
+        f"Can't read {source}{f', line {number + 1}' if len(lines) > 1 else ''}.", cause, fix, id="yaml-syntax"
+    )
 
 
 def _merged_form(key: str, text: str, source: str) -> str | None:

@@ -74,12 +74,14 @@ class TokenDataset(Dataset):
                 "The checkpoint is from a newer composer-ext.",
                 f"Its data position has format {state['version']}, and this version reads up to {STATE_VERSION}.",
                 "Upgrade composer-ext.",
+                id="newer-format",
             )
         self.resume_at = int(state.get("sample_in_epoch", 0))
         if state.get("identity") != self.identity:
             warn(
                 "The checkpoint was trained on other data, or with another tokenizer, max_seq_len, shuffle or loader. "
-                f"Training goes on from sample {self.resume_at:,} of the new order, so samples may repeat or be missed."
+                f"Training goes on from sample {self.resume_at:,} of the new order, so samples may repeat or be missed.",
+                id="data-changed",
             )
 
 
@@ -125,4 +127,5 @@ def require_in_vocabulary(token_id: int, vocab_size: int, name: str) -> None:
             f"The model has ids 0 to {vocab_size - 1}, so it was made for another tokenizer.",
             "Raise model.vocab_size, or use data and a tokenizer that go with the model. "
             "For MDS tokens stored as plain bytes, check the dataset's token_encoding_type.",
+            id="token-beyond-vocabulary",
         )

@@ -64,6 +64,7 @@ def build_loader(
             f"There is less than one batch of data in {', '.join(source.name for source in sources)}.",
             f"An epoch has {sum(counts):,} samples of {length:,} tokens, and a batch takes {batch_size:,}.",
             f"Add data, or lower max_seq_len or {'global_train_batch_size' if train else 'device_eval_batch_size'}.",
+            id="data-too-small",
         )
     order = Order(
         [source.shard_sizes for source in sources],
@@ -97,7 +98,8 @@ def warn_if_not_held_out(train: DataSpec, evaluation: DataSpec) -> None:
             if max(starts) < min(stops) or trained.origins.keys() != evaluated.origins.keys():
                 warn(
                     f"Evaluation uses text that is also trained on ({origin}), so its loss will look too good. "
-                    "Give the train loader `split: train` and the eval loader `split: val`, or separate data."
+                    "Give the train loader `split: train` and the eval loader `split: val`, or separate data.",
+                    id="eval-overlaps-training",
                 )
                 return
 
@@ -114,7 +116,9 @@ def _source(
     if stream.local == BUILTIN:
         if stream.remote:
             cause = f"`local: {BUILTIN}` means {BUILTIN_NAME}, not a folder for downloads."
-            raise ComposerExtError(f"{stream.remote} would not be read.", cause, "Set `local` to a folder, or null.")
+            raise ComposerExtError(
+                f"{stream.remote} would not be read.", cause, "Set `local` to a folder, or null.", id="remote-unused"
+            )
         text = builtin_source(stream.split, tokenizer, length, train)
     elif is_mds(stream):
         return MDSSource(stream, tokenizer, length, settings.token_encoding_type, limit)
@@ -125,6 +129,7 @@ def _source(
             f"There is no data at {stream.local}.",
             "A URL belongs in `remote`." if "://" in str(stream.local) else f"{local.absolute()} does not exist.",
             f"Set the dataset's `local` to a .txt or .jsonl file, a folder of them or of MDS shards, or `{BUILTIN}`.",
+            id="data-missing",
         )
     require_in_vocabulary(text.largest_id, vocab_size, text.name)
     return text
@@ -156,13 +161,20 @@ def _workers(config: LoaderConfig) -> dict[str, Any]:
 
 def _warn_of_settings(settings: DatasetConfig, tokenizer: Tokenizer, max_seq_len: int) -> None:
     if unused := [key for key in SCHEDULER_HINTS if getattr(settings, key) is not None]:
-        warn(f"The dataset's {', '.join(unused)} had no effect: samples are ordered as docs/data.md describes.")
+        warn(
+            f"The dataset's {', '.join(unused)} had no effect: samples are ordered as docs/data.md describes.",
+            id="key-unused",
+        )
     if settings.max_seq_len not in (None, max_seq_len):
-        warn(f"Samples have the dataset's max_seq_len, {settings.max_seq_len}, not the top-level {max_seq_len}.")
+        warn(
+            f"Samples have the dataset's max_seq_len, {settings.max_seq_len}, not the top-level {max_seq_len}.",
+            id="sequence-length-differs",
+        )
     if settings.eos_token_id not in (None, tokenizer.eos_token_id):
         warn(
             f"The dataset's eos_token_id is {settings.eos_token_id}, but `{tokenizer.name}` ends a document with "
-            f"{tokenizer.eos_token_id}, so `sequence_id` may not follow the documents."
+            f"{tokenizer.eos_token_id}, so `sequence_id` may not follow the documents.",
+            id="eos-token-differs",
         )
 
 
@@ -173,4 +185,5 @@ def _require_same_on_all_ranks(dataset: TokenDataset) -> None:
             f"Rank {differing[0]} has other data than rank 0.",
             f"Their copies of {', '.join(source.name for source in dataset.sources)}, tokenizers or seeds differ.",
             "Give every node the same files and settings.",
+            id="ranks-data-differ",
         )

@@ -48,6 +48,7 @@ class TokenFile:
                 f"The token cache {path} is from a newer composer-ext.",
                 f"Its format is version {header['version']}, and this one reads up to {VERSION}.",
                 "Upgrade composer-ext, or delete the file.",
+                id="newer-format",
             )
         self._dtype, self._count = np.dtype(header["dtype"]), header["count"]
         self.largest_id, self.identity, self.stamp = header["largest_id"], header["identity"], header["stamp"]
@@ -75,6 +76,7 @@ def tokenize(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[np.ndarr
             f"The tokenizer `{tokenizer.name}` can't mark where a document ends.",
             "It has no end-of-text token.",
             "Name one of its tokens in tokenizer.kwargs.eos_token.",
+            id="eos-token-missing",
         )
     before, after = np.array(tokenizer.opening, np.uint32), np.array(ending, np.uint32)
     new_document = True
@@ -107,6 +109,7 @@ def cached_tokens(files: Sequence[Path], tokenizer: Tokenizer) -> TokenFile:
             f"The token cache can't be written in {path.parent}.",
             f"{error.strerror}.",
             "Make room there, or set COMPOSER_EXT_CACHE to another folder.",
+            id="cache-unwritable",
         ) from None
 
 

@@ -30,7 +30,9 @@ def read_pieces(path: Path, advance: Callable[[int], None]) -> Iterator[Piece]:
                     done = position
                 yield piece
     except OSError as error:
-        raise ComposerExtError(f"{path} can't be read.", f"{error.strerror}.", "Mend or remove the file.") from None
+        raise ComposerExtError(
+            f"{path} can't be read.", f"{error.strerror}.", "Mend or remove the file.", id="data-unreadable"
+        ) from None
 
 
 def cut_document(chunks: Iterable[str]) -> Iterator[Piece]:
@@ -67,7 +69,7 @@ def _jsonl(path: Path, file: TextIO) -> Iterator[Piece]:
         if len(row.removesuffix("\n")) > MAX_ROW_CHARACTERS:
             cause = f"A row may have at most {MAX_ROW_CHARACTERS:,} characters."
             raise ComposerExtError(
-                f"{path}, line {line}: the row is too long.", cause, "Put one document on each line."
+                f"{path}, line {line}: the row is too long.", cause, "Put one document on each line.", id="row-too-long"
             )
         _require_utf8(path, line, row)
         # Files joined with `cat` keep their byte-order marks.
@@ -79,7 +81,10 @@ def _jsonl(path: Path, file: TextIO) -> Iterator[Piece]:
             continue
         yield from cut_document(text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), _PIECE_CHARACTERS))
     if empty_rows:
-        warn(f"{path}, line {first_empty}: `text` is empty. Such rows are left out ({empty_rows:,} in this file).")
+        warn(
+            f"{path}, line {first_empty}: `text` is empty. Such rows are left out ({empty_rows:,} in this file).",
+            id="rows-empty",
+        )
 
 
 def _text_of(row: str, place: str) -> str:
@@ -88,7 +93,7 @@ def _text_of(row: str, place: str) -> str:
         record = json.loads(row)
     except (ValueError, RecursionError) as error:
         cause = f"{error.msg}: column {error.pos + 1}." if isinstance(error, json.JSONDecodeError) else f"{error}."
-        raise ComposerExtError(f"{place}: the row is not JSON.", cause, fix) from None
+        raise ComposerExtError(f"{place}: the row is not JSON.", cause, fix, id="row-not-json") from None
     if not isinstance(record, dict):
         cause = "It is not an object."
     elif "text" not in record:
@@ -99,7 +104,7 @@ def _text_of(row: str, place: str) -> str:
         cause, fix = f"`text` has {half!a}, which is half of a character.", "Remove that escape."
     else:
         return record["text"]
-    raise ComposerExtError(f"{place}: the row has no usable text.", cause, fix)
+    raise ComposerExtError(f"{place}: the row has no usable text.", cause, fix, id="row-without-text")
 
 
 def _first_surrogate(text: str) -> str:
@@ -118,4 +123,5 @@ def _require_utf8(path: Path, first_line: int, text: str) -> None:
             f"{path}, line {line}: the file is not UTF-8 text.",
             f"It has the byte 0x{ord(bad) & 0xFF:02x} there, so it is binary or in another encoding.",
             "Save it as UTF-8, with no NUL bytes.",
+            id="data-encoding",
         )

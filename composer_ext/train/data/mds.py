@@ -43,6 +43,7 @@ class DiskLimit:
                 f"The dataset's cache_limit, {format_size(self._size)}, is too small.",
                 f"The shards in use at one time take up to {format_size(needed)}, and would be fetched over and over.",
                 "Raise cache_limit, or lower shuffle_block_size.",
+                id="cache-limit",
             )
 
     def make_room_for(self, wanted: Any) -> None:
@@ -91,7 +92,10 @@ class MDSSource:
         self._shards = [shard for shard in shards if len(shard)]
         if not self._shards:
             raise ComposerExtError(
-                f"There is no data in {self.name}.", "Its index lists no sample.", "Convert it again."
+                f"There is no data in {self.name}.",
+                "Its index lists no sample.",
+                "Convert it again.",
+                id="data-missing",
             )
         self.shard_sizes = np.array([len(shard) for shard in self._shards])
         self._ends = np.cumsum(self.shard_sizes)
@@ -101,10 +105,16 @@ class MDSSource:
         contents = [(len(shard), shard.raw_data.bytes, shard.raw_data.hashes) for shard in self._shards]
         self.identity = digest([contents, length, self._ids(first)[:length].tolist()])
         if "text" in first:
-            warn(f"{self.name} holds text, so each row is cut or padded to {length} tokens. --concat_tokens packs it.")
+            warn(
+                f"{self.name} holds text, so each row is cut or padded to {length} tokens. --concat_tokens packs it.",
+                id="rows-not-packed",
+            )
         elif (stored := len(self._ids(first))) != length:
             outcome = "the rest of each is not used" if stored > length else "they are padded"
-            warn(f"Rows of {self.name} have {stored} tokens and max_seq_len is {length}, so {outcome}.")
+            warn(
+                f"Rows of {self.name} have {stored} tokens and max_seq_len is {length}, so {outcome}.",
+                id="row-length-differs",
+            )
 
     def __len__(self) -> int:
         return int(self._ends[-1])
@@ -125,6 +135,7 @@ class MDSSource:
             f"{self.name} is not pretraining data.",
             f"It needs a `tokens` column of integers or a `text` column, and has {', '.join(row)}.",
             "Convert it with llm-foundry's convert_dataset_json.py. For fine-tuning, see docs/llm-foundry.md.",
+            id="data-columns",
         )
 
     def _row(self, index: int) -> dict[str, Any]:
@@ -165,6 +176,7 @@ class MDSSource:
                 f"{self.name} would not be read.",
                 f"{folder} holds shards from another remote.",
                 "Give each remote a `local` folder of its own, or delete this one.",
+                id="remote-unused",
             )
         if not (folder / _INDEX).exists():
             record.write_text(digest(self.name))
@@ -187,6 +199,7 @@ class MDSSource:
                 f"{part} of {self.name} can't be read.",
                 f"{type(error).__name__}: {error}",
                 "Check the dataset's `local`, `remote` and `split`, and that the shards are whole.",
+                id="shard-unreadable",
             ) from None
 
 

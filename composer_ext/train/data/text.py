@@ -39,6 +39,7 @@ class TextSource:
                 f"There is too little text in {name}.",
                 f"It has {len(span):,} tokens, and one sample needs {length:,}.",
                 "Add text, or lower max_seq_len.",
+                id="data-too-small",
             )
 
     def __len__(self) -> int:
@@ -71,7 +72,9 @@ def text_source(local: Path, split: str | None, tokenizer: Tokenizer, length: in
     name = f"{local} (split {split})" if split else str(local)
     tokens = cached_tokens(files, tokenizer)
     if not len(tokens):
-        raise ComposerExtError(f"There is no text in {name}.", "Every file is empty or blank.", "Check `local`.")
+        raise ComposerExtError(
+            f"There is no text in {name}.", "Every file is empty or blank.", "Check `local`.", id="data-empty"
+        )
     span = range(len(tokens))
     if split and not own_split:
         span = _divide(len(tokens), split, str(local))
@@ -84,7 +87,9 @@ def _divide(count: int, split: str, name: str) -> range:
     """The last hundredth is held out; of a small corpus, up to a tenth."""
     cut = count - max(count // 100, min(count // 10, 2**16))
     if not (kind := _kind_of(split)):
-        raise ComposerExtError(f"There is no split `{split}` in {name}.", "Nothing has that name.", "Use train or val.")
+        raise ComposerExtError(
+            f"There is no split `{split}` in {name}.", "Nothing has that name.", "Use train or val.", id="split-missing"
+        )
     return range(cut) if kind == "train" else range(cut, count)
 
 
@@ -105,6 +110,7 @@ def _entries_of_split(folder: Path, split: str) -> list[Path]:
             f"There is no split `{split}` in {folder}.",
             f"It has {', '.join(others[:10])}.",
             "Set the dataset's `split` to one that is there, or add it. `eval_loader=null` turns evaluation off.",
+            id="split-missing",
         )
     return found
 
@@ -117,15 +123,18 @@ def _text_files(roots: list[Path]) -> list[Path]:
     others = sorted({*found} - {*files})
     if shards := [str(file.parent) for file in others if file.name == "index.json"]:
         cause = f"It has MDS shards in subfolders: {', '.join(shards[:10])}."
-        raise ComposerExtError(f"{roots[0]} is not one dataset.", cause, "Name a subfolder in the dataset's `split`.")
+        raise ComposerExtError(
+            f"{roots[0]} is not one dataset.", cause, "Name a subfolder in the dataset's `split`.", id="data-ambiguous"
+        )
     if not files:
         raise ComposerExtError(
             f"There is no data in {roots[0]}.",
             f"{others[0].name} is not a .txt or .jsonl file, or an MDS index." if others else "The folder is empty.",
             "Point `local` at a .txt or .jsonl file, a folder of them, or a folder of MDS shards.",
+            id="data-missing",
         )
     if others:
-        warn(f"Only .txt and .jsonl files are read. {len(others):,} left out, such as {others[0]}.")
+        warn(f"Only .txt and .jsonl files are read. {len(others):,} left out, such as {others[0]}.", id="files-unused")
     return list(dict.fromkeys(file.resolve() for file in files))
 
 
@@ -133,7 +142,9 @@ def _walk(root: Path) -> list[Path]:
     """The files under `root` that are not hidden, in an order that is the same on every machine."""
 
     def fail(error: OSError) -> None:
-        raise ComposerExtError(f"{error.filename} can't be read.", f"{error.strerror}.", "Mend or remove the folder.")
+        raise ComposerExtError(
+            f"{error.filename} can't be read.", f"{error.strerror}.", "Mend or remove the folder.", id="data-unreadable"
+        )
 
     found = []
     for folder, subfolders, names in os.walk(root, onerror=fail, followlinks=True):

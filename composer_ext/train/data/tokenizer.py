@@ -69,7 +69,9 @@ def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
     # Samples are cut to max_seq_len, so the tokenizer's own limit has no part to play.
     keywords = {key: value for key, value in config.kwargs.items() if key != "model_max_length"}
     if keywords.pop("trust_remote_code", False):
-        warn("tokenizer.kwargs.trust_remote_code is not honoured: a YAML never runs code here.")
+        warn(
+            "tokenizer.kwargs.trust_remote_code is not honoured: a YAML never runs code here.", id="remote-code-unused"
+        )
     folder = Path(config.name).expanduser()
     location = str(folder) if folder.is_dir() else config.name
     try:
@@ -82,6 +84,7 @@ def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
             str(error).strip(),
             "Check tokenizer.name: a Hugging Face name, or a folder with tokenizer.json. "
             "`tokenizer.name=bytes` needs no download.",
+            id="tokenizer-load",
         ) from None
     return HuggingFaceTokenizer(config.name, backend, eos_token_id)
 

@@ -38,6 +38,7 @@ def obstacle(device: torch.device, head_width: int) -> str | None:
             str(error),
             "Run `composer-ext check` for the command that rebuilds it. To train without it, set "
             "model.attn_config.attn_impl=torch, or model.use_flash_attention_2=false for a Hugging Face model.",
+            id="flash-import",
         ) from None
     return None
 

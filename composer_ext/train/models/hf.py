@@ -89,6 +89,7 @@ def _load_config(settings: HFConfig) -> PretrainedConfig:
             f"`{source}` is a quantized model.",
             "Training, in FP8 too, updates unquantized weights.",
             "Name the model that it was made from.",
+            id="model-quantized",
         )
     config.use_cache = False
     _override(config, settings.config_overrides, "model.config_overrides")
@@ -102,6 +103,7 @@ def _override(config: PretrainedConfig, overrides: Mapping[str, Any], path: str)
                 f"{path}.{key} would have no effect.",
                 f"{type(config).__name__} has no such setting.",
                 f"Correct or remove it. {did_you_mean(key, config.to_dict())}",
+                id="config-override-unknown",
             )
         old = getattr(config, key)
         if isinstance(value, Mapping) and isinstance(old, PretrainedConfig):
@@ -126,7 +128,9 @@ def _not_loaded(source: str, error: Exception) -> ComposerExtError:
     fix = "Check the name or folder, the model's settings, and for a gated model that HF_TOKEN is set."
     if "trust_remote_code" in str(error):
         fix = "If you trust its code, set model.trust_remote_code=true and COMPOSER_EXT_TRUST_REMOTE_CODE=1."
-    return ComposerExtError(f"`{source}` does not load as a causal language model.", str(error)[:600].strip(), fix)
+    return ComposerExtError(
+        f"`{source}` does not load as a causal language model.", str(error)[:600].strip(), fix, id="model-load"
+    )
 
 
 def _attention(settings: HFConfig, config: PretrainedConfig) -> tuple[str | None, str | None]:

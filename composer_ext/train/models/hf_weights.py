@@ -68,7 +68,10 @@ def pretrained_tensors(construct: Callable[[], Any], settings: HFConfig) -> Iter
             raise _mismatch(source, f"They lack `{name}`.")
         value = read().to(tensor.dtype, memory_format=torch.contiguous_format, copy=True)
         if settings.allow_embedding_resizing and id(tensor) in growable and len(value) < len(tensor):
-            warn(f"{name} grows from {len(value)} to {len(tensor)} rows. The new ones start as the mean of the old.")
+            warn(
+                f"{name} grows from {len(value)} to {len(tensor)} rows. The new ones start as the mean of the old.",
+                id="embedding-resized",
+            )
             value = torch.cat((value, value.mean(0).expand(len(tensor) - len(value), *value.shape[1:])))
         if value.shape != tensor.shape:
             raise _mismatch(source, f"`{name}` is {list(value.shape)} there and {list(tensor.shape)} here.")
@@ -127,6 +130,7 @@ def _weight_files(settings: HFConfig) -> list[str]:
         f"No weights were found for `{source}`.",
         "\n".join(dict.fromkeys(errors)),
         "Check the name or folder, or set model.pretrained=false to start from random weights.",
+        id="weights-missing",
     )
 
 
@@ -135,4 +139,5 @@ def _mismatch(source: str, cause: str) -> ComposerExtError:
         f"The weights of `{source}` do not fit the model.",
         cause,
         "Undo the `config_overrides` that change its shape, or set model.pretrained=false.",
+        id="weights-mismatch",
     )

@@ -42,6 +42,7 @@ class Transformer(nn.Module):
                 f"A batch has sequences of {length} tokens.",
                 f"model.max_seq_len is {config.max_seq_len}.",
                 "Give the model and the datasets the same max_seq_len.",
+                id="sequence-too-long",
             )
         positions = torch.arange(length, device=x.device)[None]
         if real is not None:
@@ -150,6 +151,7 @@ class ComposerMPT(LanguageModel):
                 "attn_uses_sequence_id needs to know where documents end.",
                 "The batch has no `sequence_id`, and the tokenizer no end-of-text token.",
                 "Set `eos_token_id` under each loader's dataset.",
+                id="eos-token-missing",
             )
         ends = (batch["input_ids"] == self.eos_token_id).long()
         return ends.cumsum(1) - ends

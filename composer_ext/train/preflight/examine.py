@@ -68,7 +68,9 @@ def _check_selectors(config: RunConfig, job: RunSpec) -> None:
         return
     if count > _MOST_BLOCKS:
         cause = f"The checker takes models of up to {_MOST_BLOCKS:,}."
-        raise ComposerExtError(f"The model has {count:,} blocks.", cause, "Correct the number of layers.")
+        raise ComposerExtError(
+            f"The model has {count:,} blocks.", cause, "Correct the number of layers.", id="too-many-blocks"
+        )
     for selector in [*selectors, job.options.fsdp_reshard or "none"]:
         select(selector, count)
 

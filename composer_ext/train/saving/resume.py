@@ -48,6 +48,7 @@ class Loading(Callback):
                     f"{source} can't be loaded into a model that is not sharded.",
                     "It is a folder, as a sharded checkpoint is.",
                     "Set `fsdp_config.state_dict_type: sharded`, which works on one device too.",
+                    id="checkpoint-sharded",
                 )
             return
         if source:
@@ -89,6 +90,7 @@ def _require_weights(model: nn.Module, saved: Iterable[str]) -> None:
             " ".join(differences),
             "Use the `model` settings that it was saved with. To take only the weights that match, "
             "set `load_weights_only: true` and `load_strict_model_weights: false`.",
+            id="checkpoint-mismatch",
         )
 
 
@@ -106,6 +108,7 @@ def explaining_load_errors() -> Iterator[None]:
             str(cause) or "The file is empty.",
             "Check that it is a whole Composer checkpoint, saved with the same model, optimizer and callbacks. "
             "`load_weights_only: true` needs only the model to be the same.",
+            id="checkpoint-load",
         ) from error
 
 

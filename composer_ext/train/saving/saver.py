@@ -73,6 +73,7 @@ class CheckpointSaver(callbacks.CheckpointSaver):
                 f"They are from later than batch {int(state.timestamp.batch)}, where this run starts.",
                 "Go on from the last of them with `autoresume: true` or `load_path`, choose another `save_folder`, "
                 "or set `save_overwrite: true`.",
+                id="checkpoint-exists",
             ) from error
         if dist.get_global_rank() == 0:
             sweep(folder)
@@ -143,6 +144,7 @@ def _refuse_diverged(state: State) -> None:
             f"A weight is not finite after batch {int(state.timestamp.batch)}, so no checkpoint was saved.",
             "The run has diverged, and its weights would have taken the place of the last good ones.",
             "Resume from an earlier checkpoint, with a lower learning rate or with gradient clipping.",
+            id="not-finite",
         )
 
 
@@ -152,6 +154,7 @@ def _require_shared(files: list[Path], folder: Path) -> None:
             "A sharded checkpoint needs a `save_folder` that all nodes share.",
             f"Rank 0 can't see {missing[0]}, which another rank wrote under {folder}.",
             "Save to a shared file system or an object store.",
+            id="save-folder-not-shared",
         )
 
 
@@ -167,4 +170,5 @@ def _save_failure(error: BaseException, checkpoint: Path, folder: Path) -> Compo
         f"On rank {rank}: {error}\nThe disk has {format_size(shutil.disk_usage(folder).free)} free.",
         "If the disk or a quota is full, make room for one checkpoint more than are kept. "
         "Then run again with `autoresume: true`.",
+        id="save-failed",
     )
