@@ -36,6 +36,7 @@ def save_tokenizer(folder: Path) -> None:
 
 def measure(path: Path, tokenizer_name: str) -> tuple[float, float, float, float]:
     """Seconds to tokenize, to open the cache again and to read an epoch; then the process's peak in MiB."""
+    from composer_ext.parallel.layout import RankLayout
     from composer_ext.train.config.data import DatasetConfig, LoaderConfig, TokenizerConfig
     from composer_ext.train.data.build import build_loader
     from composer_ext.train.data.tokenizer import build_tokenizer
@@ -45,7 +46,14 @@ def measure(path: Path, tokenizer_name: str) -> tuple[float, float, float, float
     times = [time.perf_counter()]
     for _ in range(2):
         spec = build_loader(
-            config, tokenizer, device_batch_size=8, max_seq_len=2048, vocab_size=8192, seed=0, train=True
+            config,
+            tokenizer,
+            device_batch_size=8,
+            max_seq_len=2048,
+            vocab_size=8192,
+            seed=0,
+            train=True,
+            ranks=RankLayout(),
         )
         times.append(time.perf_counter())
     for batch in spec.dataloader:

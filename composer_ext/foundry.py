@@ -12,6 +12,7 @@ from composer import Callback, State
 from composer.loggers import Logger
 from composer.utils import FSDPConfig
 
+from composer_ext.compat.composer import set_precision_config
 from composer_ext.errors import ComposerExtError
 
 _OUR_NAMES = {"algorithms": ("fp8_ckpt",), "callbacks": ("fp8_monitor", "environment_check")}
@@ -47,13 +48,11 @@ class Handover(Callback):
         self._precision_config = precision_config
 
     def init(self, state: State, logger: Logger) -> None:
-        from composer_ext.algorithm import FP8Checkpointing
         from composer_ext.optim.adam_mini import fsdp1_error
         from composer_ext.optim.bare_parameters import AdamMini
 
-        for algorithm in state.algorithms:
-            if isinstance(algorithm, FP8Checkpointing):
-                algorithm.precision_config = self._precision_config
+        if self._precision_config:
+            set_precision_config(state, self._precision_config)  # As the Trainer's argument of that name does.
         for optimizer in state.optimizers:
             if isinstance(optimizer, AdamMini):
                 if isinstance(state.fsdp_config, FSDPConfig):
@@ -67,13 +66,13 @@ def _names_in(section: Any) -> list[Any]:
 
 
 def _with_fp8_ckpt(config: dict[str, Any]) -> dict[str, Any]:
+    from composer_ext.core.fp8.abilities import BACKENDS
     from composer_ext.core.inherit import inherit
-    from composer_ext.core.options import Options
-    from composer_ext.core.validation import validate
+    from composer_ext.core.precision import outer_precision
 
     # Inherited now, because on one device the script drops `fsdp_config` before the algorithm could read it.
-    options = inherit(validate(Options, config["algorithms"]["fp8_ckpt"], "algorithms.fp8_ckpt"), config)
-    if config.get("tp_config") and options.fp8.backend != "none":
+    options = inherit(config["algorithms"]["fp8_ckpt"], config)
+    if config.get("tp_config") and options.fp8.abilities.is_fp8:
         raise ComposerExtError(
             "fp8_ckpt's FP8 does not run under `tp_config`.",
             "Its layers take whole weights, and tensor parallelism would hand them parts.",
@@ -82,22 +81,23 @@ def _with_fp8_ckpt(config: dict[str, Any]) -> dict[str, Any]:
         )
     adapted = {key: value for key, value in config.items() if key not in ("compile_config", "precision_config")}
     adapted["algorithms"] = config["algorithms"] | {"fp8_ckpt": options.given()}
-    if not torch.cuda.is_available():
-        adapted["precision"] = "fp32"  # All that a CPU Trainer takes. fp8_ckpt's table says so.
-    elif str(config.get("precision")).lower() == "amp_fp8":
-        adapted["precision"] = "amp_bf16"  # fp8_ckpt turns amp_fp8 on itself, for the steps that run in FP8.
+    asked = str(config.get("precision"))
+    if (precision := outer_precision(asked, on_cpu=not torch.cuda.is_available())) != asked:
+        adapted["precision"] = precision
     if isinstance(config.get("model"), Mapping):
-        adapted["model"] = _with_torch_layers(config["model"], {options.fp8.backend, options.fp8.fallback})
+        backends = {name: BACKENDS[name] for name in (options.fp8.backend, options.fp8.fallback) if name}
+        without_te = [name for name, it in backends.items() if it.is_fp8 and it.package != "transformer-engine"]
+        adapted["model"] = _with_torch_layers(config["model"], without_te)
     return adapted
 
 
-def _with_torch_layers(model: Mapping[str, Any], backends: set[str | None]) -> dict[str, Any]:
+def _with_torch_layers(model: Mapping[str, Any], backends_without_te: list[str]) -> dict[str, Any]:
     """Layers built as Transformer Engine's would escape `exclude`, the fallback and the plain checkpoint keys."""
     if (model.get("ffn_config") or {}).get("ffn_type") == "te_ln_mlp":
         # That fused layer has no torch twin, so the model is taken with the TE layers that it builds.
-        if others := backends - {"te", "none", None}:
+        if backends_without_te:
             raise ComposerExtError(
-                f"`ffn_type: te_ln_mlp` can't run on the {others.pop()} backend.",
+                f"`ffn_type: te_ln_mlp` can't run on the {backends_without_te[0]} backend.",
                 "It is a fused Transformer Engine layer.",
                 "Use `fp8.backend: te` with no such fallback, or for a new run `ffn_type: mptmlp`.",
                 id="te-layers-need-te",

@@ -90,7 +90,7 @@ def comparison(yaml: str, facts: Facts, miniature: bool, seconds: float) -> Sect
     lines += ["", *fenced("\n".join(compare_report.remarks(found)), "text"), ""]
     lines += fenced(json.dumps(asdict(found)), "json")
     # A comparison needs both sides.
-    ran = {row.backend == "none" for row in found.variants if row.status == "ok"}
+    ran = {not row.abilities.is_fp8 for row in found.variants if row.status == "ok"}
     return lines, len(ran) == 2 and all(row.status != "failed" for row in found.variants)
 
 

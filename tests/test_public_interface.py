@@ -3,10 +3,12 @@
 A line may be added there, and never changed or removed.
 """
 
+import ast
 import contextlib
 import inspect
 import io
 import json
+import re
 import tomllib
 from dataclasses import fields
 from pathlib import Path
@@ -41,6 +43,24 @@ def commands():
         yield from (f"command composer-ext {name} {flag}" for parameter in command.params for flag in parameter.opts)
     yield from (f"shipped yaml {file.stem}" for file in SHIPPED.glob("*.yaml"))
     yield from (f"finding {name}" for name in IDS)
+
+
+def messages_and_variables():
+    """The ids of errors and warnings, and the environment variables, wherever the source spells one."""
+    for file in Path(composer_ext.__file__).parent.rglob("*.py"):
+        source = file.read_text(encoding="utf-8")
+        yield from (f"variable {name}" for name in re.findall(r'"(COMPOSER_EXT_[A-Z_]+)"', source))
+        for call in ast.walk(ast.parse(source)):
+            for keyword in call.keywords if isinstance(call, ast.Call) else ():
+                if keyword.arg == "id" and isinstance(keyword.value, ast.Constant):
+                    yield f"{'warning' if getattr(call.func, 'id', '') == 'warn' else 'error'} {keyword.value.value}"
+
+
+def metrics():
+    """Those that the docs name. The tests of the monitor and of the budget show that they are logged."""
+    for page in (PROMISED.parents[1] / "docs").glob("*.md"):
+        names = re.findall(r"`(fp8(?:_ckpt)?/[a-z_]+)", page.read_text(encoding="utf-8"))
+        yield from (f"metric {name}" for name in names)
 
 
 def yaml_keys():
@@ -97,7 +117,8 @@ def outputs():
 
 
 def interface():
-    return {" ".join(line.split()) for part in (python_names, commands, yaml_keys, outputs) for line in part()}
+    parts = (python_names, commands, messages_and_variables, metrics, yaml_keys, outputs)
+    return {" ".join(line.split()) for part in parts for line in part()}
 
 
 def test_the_interface_is_what_was_promised():

@@ -9,6 +9,7 @@ from composer.utils import FSDP2Config, FSDPConfig
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
+from composer_ext.compat.composer import set_precision_config
 from composer_ext.core.transform import Applied
 from composer_ext.errors import ComposerExtError, warn
 
@@ -35,7 +36,8 @@ def take_fsdp_settings(state: State) -> dict[str, Any]:
 
 def take_precision_config(state: State) -> dict[str, Any] | None:
     """Composer would build a recipe of its own from it, and fail on a format given by name."""
-    config, state._precision_config = state.precision_config, None  # It has no setter.
+    config = state.precision_config
+    set_precision_config(state, None)
     return config
 
 

@@ -1,6 +1,6 @@
 """`fp8_ckpt`: Composer's events, and the order of the steps."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from composer.core import Algorithm, Event, State
 from composer.loggers import Logger
@@ -21,9 +21,11 @@ from composer_ext.core.transform import Applied, transform
 from composer_ext.core.validation import validate
 from composer_ext.environment.gate import admit
 from composer_ext.errors import ComposerExtError, warn
+from composer_ext.parallel.run_context import RunContext
 from composer_ext.parallel.units import named_units
-from composer_ext.planner.budget import Budget
-from composer_ext.train.config.run import RunConfig
+
+if TYPE_CHECKING:
+    from composer_ext.algorithm.budget import Budget
 
 FORMAT_VERSION = 1
 _EVENTS = (
@@ -51,11 +53,16 @@ class FP8Checkpointing(Algorithm):
 
     def __init__(self, **options: Any) -> None:
         self.options = self._given = validate(Options, options, "algorithms.fp8_ckpt")
-        self.precision_config: dict[str, Any] | None = None
-        # Lets `budget` plan at INIT, when Composer has no dataloader to say how large a microbatch is.
-        self.run_config: RunConfig | None = None
+        self._context: RunContext | None = None
         self.budget: Budget | None = None
         self._restored = False
+
+    @classmethod
+    def within(cls, context: RunContext, options: Options) -> Self:
+        """For the train script. With a context, `budget` plans at INIT, before the model is sharded."""
+        algorithm = cls(**options.given())
+        algorithm._context = context
+        return algorithm
 
     def __repr__(self) -> str:
         return f"FP8Checkpointing({', '.join(f'{key}={value!r}' for key, value in self._given.given().items())})"
@@ -90,9 +97,9 @@ class FP8Checkpointing(Algorithm):
 
     def _prepare(self, state: State) -> None:
         """Check, plan, convert, checkpoint, compile. The Trainer shards next, and `_prove` verifies."""
-        precision_config = take_precision_config(state) or self.precision_config
+        precision_config = take_precision_config(state)
         around = {"fsdp_config": take_fsdp_settings(state), "precision_config": precision_config}
-        options = inherit(self._given, around)
+        options = inherit(self._given.given(), around)
         options = admit(options, "cuda" if state.device.name == "gpu" else "cpu", state.model)
         if precision_config and options.fp8.recipe != "delayed":
             warn(
@@ -100,7 +107,9 @@ class FP8Checkpointing(Algorithm):
                 id="precision-config-unused",
             )
         if options.budget is not None:
-            self.budget = Budget(options, state, self.run_config)
+            from composer_ext.algorithm.budget import Budget  # The planner leans on private names of torch.
+
+            self.budget = Budget(options, state, self._context)
             options = self.budget.options
         self.options = options
         self.applied = transform(state.model, options, precision_config)
@@ -138,7 +147,7 @@ class FP8Checkpointing(Algorithm):
                 id="all-gather-unused",
             )
         fp8, backend = self.options.fp8, self.applied.backend
-        if fp8.cache_weights and fp8.backend == "te" and not backend.caches_weights(self.applied.layers):
+        if fp8.cache_weights and fp8.abilities.caches_weights and not backend.caches_weights(self.applied.layers):
             warn(
                 f"`fp8.cache_weights` has no effect: under FSDP2, {backend.library} quantizes at every use.",
                 id="cache-weights-unused",
@@ -176,7 +185,7 @@ class FP8Checkpointing(Algorithm):
     def _numerics(self) -> dict[str, Any]:
         """The settings that change the result. Checkpointing is not among them."""
         fp8 = self.options.fp8
-        if fp8.backend == "none":
+        if not fp8.abilities.is_fp8:
             return {"backend": "none"}
         keys = {"backend", "recipe", "start", "stop", "cache_weights", "all_gather"}
         return fp8.model_dump(include=keys) | {"layers": sorted(self.applied.layers)}

@@ -8,6 +8,7 @@ from composer.core import Precision, State, Time, TimeUnit
 
 from composer_ext.console import notice
 from composer_ext.core import transform
+from composer_ext.core.precision import outer_precision
 from composer_ext.core.recompute.route import unbound
 from composer_ext.errors import ComposerExtError, warn
 
@@ -21,15 +22,14 @@ class Toggle:
     def __init__(self, applied: transform.Applied, state: State) -> None:
         self._applied, self._state, self._options = applied, state, applied.options.fp8
         self._device_type = "cuda" if state.device.name == "gpu" else "cpu"
-        self._uses_te, self._uses_fp8 = self._options.backend == "te", self._options.backend != "none"
+        self._follows_amp_fp8, self._uses_fp8 = self._options.abilities.follows_amp_fp8, self._options.abilities.is_fp8
         self._scheduled = self._uses_fp8
         # Set for good by `abandon`.
         self._abandoned = False
         self._batches_on = 0
         # Each Trainer gives the model its own logger.
         self._logger = applied.model.logger
-        if state.precision == Precision.AMP_FP8 or (self._uses_fp8 and self._device_type == "cuda"):
-            state.precision = Precision.AMP_BF16
+        state.precision = outer_precision(state.precision.value, fp8=self._uses_fp8 and self._device_type == "cuda")
         for method in ("forward", "loss", "eval_forward"):
             self._wrap(method)
 
@@ -39,7 +39,7 @@ class Toggle:
 
     @property
     def on(self) -> bool:
-        return self._state.precision == Precision.AMP_FP8 if self._uses_te else self._applied.switch.on
+        return self._state.precision == Precision.AMP_FP8 if self._follows_amp_fp8 else self._applied.switch.on
 
     def follow_schedule(self) -> None:
         start, stop = self._options.start, self._options.stop
@@ -49,7 +49,7 @@ class Toggle:
             self._set(due)
             if batch := int(self._state.timestamp.batch):
                 notice(f"FP8 is {'on' if due else 'off'} from batch {batch}.")
-        if self._state.precision == Precision.AMP_FP8 and not self._uses_te:
+        if self._state.precision == Precision.AMP_FP8 and not self._follows_amp_fp8:
             raise ComposerExtError(
                 "`state.precision` was set to amp_fp8, which would change nothing.",
                 f"That switches Transformer Engine alone, and the backend is {self._options.backend}.",
@@ -64,7 +64,7 @@ class Toggle:
 
     def finish_batch(self) -> None:
         self._batches_on += self.on
-        traced = self._applied.options.compile_keywords is not None and not self._uses_te
+        traced = self._applied.options.compile_keywords is not None and self._options.abilities.traceable
         if self.on and self._batches_on == 1 and not (traced or self._applied.switch.reached):
             warn(
                 "No layer has run in FP8: they are in eval mode, or the model uses their weights directly.",
@@ -102,10 +102,12 @@ class Toggle:
 
     def describe(self) -> str:
         around = {torch.bfloat16: "bf16", torch.float16: "fp16", None: "fp32"}[self._dtype()]
-        around += " (as always on a CPU)" * (self._device_type == "cpu")
+        if self._device_type == "cpu":
+            around += " (as always on a CPU)"
         if not self._uses_fp8:
             return around
-        return f"{self._state.precision.value}; " * self._uses_te + f"what is not FP8 runs in {around}; eval has no FP8"
+        text = f"what is not FP8 runs in {around}; eval has no FP8"
+        return f"{self._state.precision.value}; {text}" if self._follows_amp_fp8 else text
 
     def state_dict(self) -> dict[str, bool]:
         return {"on": self.on, "scheduled": self._scheduled, "abandoned": self._abandoned}
@@ -121,7 +123,7 @@ class Toggle:
 
     def _set(self, on: bool) -> None:
         self._applied.switch.on = on
-        if self._uses_te:
+        if self._follows_amp_fp8:
             self._state.precision = Precision.AMP_FP8 if on else Precision.AMP_BF16
 
     def _reached(self, text: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from composer_ext.core.options import Options
-from composer_ext.core.validation import validate
+from composer_ext.core.validation import Section, validate
 
 # llm-foundry names a part by its kind of module.
 _PARTS = {
@@ -15,9 +15,10 @@ _PARTS = {
 }
 
 
-def inherit(options: Options, yaml: Mapping[str, Any]) -> Options:
-    """`yaml` holds only keys that the user wrote: a default must not pass for a choice."""
-    fsdp, model = yaml.get("fsdp_config") or {}, yaml.get("model") or {}
+def inherit(own: Any, yaml: Mapping[str, Any]) -> Options:
+    """The options for what was written under `fp8_ckpt`, in a run whose top-level keys are `yaml`."""
+    options = validate(Options, own, "algorithms.fp8_ckpt")
+    fsdp, model = _written(yaml.get("fsdp_config")), _written(yaml.get("model"))
     given = options.given().get("checkpoint", {})
     checkpoint: dict[str, Any] = {}
     if "activation_checkpointing_reentrant" in fsdp:
@@ -34,9 +35,14 @@ def inherit(options: Options, yaml: Mapping[str, Any]) -> Options:
     settings: dict[str, Any] = {"checkpoint": checkpoint} if checkpoint else {}
     if yaml.get("compile_config") is not None:
         settings["compile"] = dict(yaml["compile_config"]) or True
-    if yaml.get("precision_config") and options.fp8.backend == "te":
+    if yaml.get("precision_config") and "delayed" in options.fp8.abilities.recipes and options.fp8.abilities.is_fp8:
         settings["fp8"] = {"recipe": "delayed"}
     return validate(Options, options.over(settings), "algorithms.fp8_ckpt")
+
+
+def _written(section: Section | Mapping[str, Any] | None) -> Mapping[str, Any]:
+    """Only the keys that the user wrote: a default must not pass for a choice."""
+    return section.model_dump(exclude_unset=True) if isinstance(section, Section) else section or {}
 
 
 def _targets(target: str | list[str] | Mapping[str, Any]) -> dict[str, Any]:

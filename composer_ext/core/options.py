@@ -4,30 +4,18 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, WithJsonSchema
 
+from composer_ext.core.fp8.abilities import BACKENDS, Abilities, Recipe, backends_that
 from composer_ext.core.selectors import Selector, parse_selector
 from composer_ext.core.sizes import parse_size
-from composer_ext.core.validation import Problem, Section, any_case, checked_by
+from composer_ext.core.validation import Problem, Section, any_case, checked_by, one_of
 from composer_ext.errors import did_you_mean
 
-BackendName = Literal["te", "torchao", "emulated", "none"]
-Recipe = Literal["tensorwise", "delayed", "blockwise", "mxfp8", "rowwise"]
 Keep = Literal["nothing", "attention", "matmuls"]
 
-RECIPES: dict[str, tuple[Recipe, ...]] = {
-    "te": ("tensorwise", "delayed", "blockwise", "mxfp8"),
-    "torchao": ("tensorwise", "rowwise"),
-    "emulated": ("tensorwise", "rowwise"),
-    "none": get_args(Recipe),
-}
 _COMPILE_KEYWORDS = ("backend", "dynamic", "fullgraph", "mode", "options")
 _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-
-
-def alignment(recipe: str) -> int:
-    """What a layer's two widths and its token count must be multiples of."""
-    return {"blockwise": 128, "mxfp8": 32}.get(recipe, 16)
 
 
 def _selector(value: Any) -> Selector:
@@ -66,6 +54,10 @@ def _compile(value: Any) -> Any:
     return value
 
 
+def _backend(value: Any) -> str:
+    return one_of(value, BACKENDS)
+
+
 def _budget(value: Any) -> str:
     if value != "auto":
         parse_size(value)
@@ -75,7 +67,7 @@ def _budget(value: Any) -> str:
 BlockSelector = Annotated[Selector, checked_by(_selector)]
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 TimeString = Annotated[str, BeforeValidator(_time)]
-Backend = Annotated[BackendName, any_case(*get_args(BackendName))]
+Backend = Annotated[str, BeforeValidator(_backend), WithJsonSchema({"enum": [*BACKENDS], "type": "string"})]
 
 
 class FP8Options(Section):
@@ -98,17 +90,27 @@ class FP8Options(Section):
     all_gather: bool = False
     """Let FSDP gather weights in FP8 (torchao and emulated, tensorwise only)."""
 
+    @property
+    def abilities(self) -> Abilities:
+        return BACKENDS[self.backend]
+
     def conflicts(self) -> Iterator[Problem]:
         for key, backend in (("backend", self.backend), ("fallback", self.fallback)):
-            if backend in (None, "none"):
+            if backend is None or not (abilities := BACKENDS[backend]).is_fp8:
                 continue
-            if self.recipe not in RECIPES[backend]:
-                recipes = ", ".join(RECIPES[backend])
+            if self.recipe not in abilities.recipes:
+                recipes = ", ".join(abilities.recipes)
                 yield "recipe", f"`{key}: {backend}` has no {self.recipe} recipe. It has {recipes}."
-            if self.cache_weights and backend != "te":
-                yield "cache_weights", f"Only te can cache FP8 weights, not `{key}: {backend}`."
-            if self.all_gather and (backend == "te" or self.recipe != "tensorwise"):
-                yield "all_gather", "FP8 all-gather needs torchao or emulated, with the tensorwise recipe."
+            if self.cache_weights and not abilities.caches_weights:
+                yield (
+                    "cache_weights",
+                    f"Only {backends_that('caches_weights')} can cache FP8 weights, not `{key}: {backend}`.",
+                )
+            if self.all_gather and not (abilities.gathers_in_fp8 and self.recipe == "tensorwise"):
+                yield (
+                    "all_gather",
+                    f"FP8 all-gather needs {backends_that('gathers_in_fp8')}, with the tensorwise recipe.",
+                )
         if self.all_gather and (self.start != "0ba" or self.stop):
             yield "all_gather", "Weights gathered in FP8 can't leave FP8 mid-run. Remove `start` and `stop`."
         if self.stop:
@@ -170,7 +172,7 @@ class Options(Section):
         """Keywords for torch.compile, or None when blocks run eagerly."""
         if isinstance(self.compile, dict):
             return self.compile
-        return {} if self.compile is True or (self.compile == "auto" and self.fp8.backend == "torchao") else None
+        return {} if self.compile is True or (self.compile == "auto" and self.fp8.abilities.needs_compiler) else None
 
     def given(self) -> dict[str, Any]:
         """The settings that were given, as plain data, without the defaults."""
@@ -189,17 +191,17 @@ class Options(Section):
         return _merged(settings, self.given())
 
     def conflicts(self) -> Iterator[Problem]:
-        checkpoint, uses_te = self.checkpoint, self.fp8.backend == "te"
+        checkpoint, opaque = self.checkpoint, not self.fp8.abilities.traceable
         compiled = self.compile_keywords is not None
-        if uses_te and "matmuls" in checkpoint.kept:
+        if opaque and "matmuls" in checkpoint.kept:
             yield "checkpoint.keep", "TE's matmuls bypass torch and can't be kept. Use `attention`, or torchao."
-        elif checkpoint.kept and compiled and (uses_te or checkpoint.reentrant):
+        elif checkpoint.kept and compiled and (opaque or checkpoint.reentrant):
             yield (
                 "checkpoint.keep",
                 "Compiled blocks can keep outputs only under torch's non-reentrant checkpoint. "
                 "Set `compile: false`, or `keep: nothing`.",
             )
-        if checkpoint.activation_memory_budget is not None and (uses_te or not compiled):
+        if checkpoint.activation_memory_budget is not None and (opaque or not compiled):
             yield "checkpoint.activation_memory_budget", "This needs compiled blocks, and a backend other than te."
 
 

@@ -21,7 +21,7 @@ def summary_rows(
 ) -> dict[str, str]:
     fp8, checkpoint = options.fp8, options.checkpoint
     rows = {"Backend": f"{fp8.backend} ({backend.library or 'no FP8'})"}
-    if fp8.backend != "none":
+    if fp8.abilities.is_fp8:
         extras = {"weights cached": backend.caches_weights(conversion.layers), "FP8 all-gather": fp8.all_gather}
         rows["Recipe"] = ", ".join([fp8.recipe, *(text for text, on in extras.items() if on)])
         if fp8.start != "0ba" or fp8.stop:

@@ -62,7 +62,9 @@ class Applied:
     def _route(self, options: Options) -> None:
         self.options, self.regions = options, choose_regions(self.blocks, options.checkpoint)
         backend = self.backend
-        self.router = Router(options.checkpoint, backend.checkpoint, backend.traceable, options.compile_keywords)
+        self.router = Router(
+            options.checkpoint, backend.checkpoint, backend.abilities.traceable, options.compile_keywords
+        )
         self.router.route(self.model, list(self.blocks.values()), self.regions)
 
     @property

@@ -1,6 +1,6 @@
 """Settings as pydantic models, with every mistake reported at once under its YAML path."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
@@ -97,14 +97,15 @@ def checked_by(parse: Callable[[Any], Any]) -> BeforeValidator:
 
 def any_case(*names: str) -> BeforeValidator:
     """A field validator that takes one of `names`, in any case."""
+    return BeforeValidator(lambda value: one_of(value, names))
 
-    def check(value: Any) -> str:
-        for name in names:
-            if str(value).strip().lower() == name.lower():
-                return name
-        raise ValueError(f"`{value}` is not valid here. {did_you_mean(value, names)}")
 
-    return BeforeValidator(check)
+def one_of(value: Any, names: Collection[str]) -> str:
+    """The name that `value` is, in any case."""
+    for name in names:
+        if str(value).strip().lower() == name.lower():
+            return name
+    raise ValueError(f"`{value}` is not valid here. {did_you_mean(value, names)}")
 
 
 def validate(schema: type[S], given: Any, path: str = "") -> S:

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from composer_ext.core.options import CheckOptions, Options, alignment
+from composer_ext.core.fp8.abilities import alignment
+from composer_ext.core.options import CheckOptions, Options
 from composer_ext.environment.collect import collect
 from composer_ext.environment.findings import Finding, as_error, errors, known_ids
 from composer_ext.environment.layers import chosen, linears_of

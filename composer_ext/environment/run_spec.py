@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from composer_ext.core.options import RECIPES, Options
+from composer_ext.core.fp8.abilities import BACKENDS, Abilities
+from composer_ext.core.options import Options
 from composer_ext.core.validation import validate
 
 FP8_KEY = "algorithms.fp8_ckpt"
@@ -50,8 +51,16 @@ class RunSpec:
         return self.options.fp8.recipe
 
     @property
+    def abilities(self) -> Abilities:
+        return self.options.fp8.abilities
+
+    @property
     def needs_fp8_gpu(self) -> bool:
-        return self.backend in ("te", "torchao")
+        return self.abilities.needs_fp8_gpu
+
+    def needs(self, package: str) -> bool:
+        """Whether the backend imports this distribution."""
+        return self.abilities.package == package
 
     @property
     def recomputes(self) -> bool:
@@ -65,7 +74,9 @@ class RunSpec:
     @property
     def cpu_backend(self) -> str:
         """The closest backend that needs no GPU."""
-        return "emulated" if self.recipe in RECIPES["emulated"] and not self.options.fp8.cache_weights else "none"
+        return (
+            "emulated" if self.recipe in BACKENDS["emulated"].recipes and not self.options.fp8.cache_weights else "none"
+        )
 
     def on_backend(self, backend: str) -> "RunSpec":
         given = self.options.given()

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 import torch
 from composer import Callback, Logger, State
 from composer.distributed.fsdp2_utils import sync_optimizer_and_model_params
-from composer.utils import dist
 from composer.utils.parallelism import FSDP2Config
 from torch.distributed.fsdp import FSDPModule
 
@@ -15,7 +14,7 @@ from composer_ext.console import notice, table
 from composer_ext.core.blocks import find_blocks
 from composer_ext.core.options import Options
 from composer_ext.errors import warn
-from composer_ext.parallel.fsdp_options import FSDPSettings
+from composer_ext.parallel.layout import RankLayout
 from composer_ext.parallel.mesh import build_mesh
 from composer_ext.parallel.shard import materialize, shard
 from composer_ext.parallel.units import choose_units
@@ -45,12 +44,13 @@ class Sharding(Callback):
 
     def __init__(
         self,
-        settings: FSDPSettings,
+        ranks: RankLayout,
         transforms: Transforms | None,
         initial_tensors: Iterable[tuple[str, torch.Tensor]] | None,
         microbatches: int,
     ) -> None:
-        self._settings, self._transforms = settings, transforms
+        assert ranks.fsdp is not None
+        self._ranks, self._settings, self._transforms = ranks, ranks.fsdp, transforms
         self._initial_tensors, self._microbatches = initial_tensors, microbatches
         self._units: list[FSDPModule] = []
         self._update_fp8_scales: Callable[[], None] | None = None
@@ -61,7 +61,7 @@ class Sharding(Callback):
         options = self._transforms.options if self._transforms else None
         for message in settings.ignored():
             warn(message, id="key-unused")
-        copies, shards = settings.degrees(dist.get_world_size(), dist.get_local_world_size())
+        copies, shards = self._ranks.replicas, self._ranks.shards
         blocks = find_blocks(model, options.blocks if options else None)
         units, keep_gathered = choose_units(model, blocks, options, settings)
         on_gpu = state.device.name == "gpu"

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, PositiveInt
 
-from composer_ext.core.validation import Problem, Section, any_case
+from composer_ext.core.validation import Problem, Section, any_case, one_of
 from composer_ext.errors import ComposerExtError
 
 Strategy = Literal["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "_HYBRID_SHARD_ZERO2", "NO_SHARD"]
@@ -51,7 +51,7 @@ class MixedPrecision(Section):
 
 def _mixed_precision(value: Any) -> Any:
     if isinstance(value, str):
-        return any_case("DEFAULT", "PURE", "FULL").func(value)  # type: ignore[call-arg]
+        return one_of(value, ("DEFAULT", "PURE", "FULL"))
     return MixedPrecision.model_validate(value)
 
 

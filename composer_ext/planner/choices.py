@@ -73,7 +73,7 @@ class Choices:
             return [self._options.checkpoint.activation_memory_budget]
         keywords = self._options.compile_keywords
         partitions = keywords is not None and keywords.get("backend") != "eager"
-        return [None, *(_SHARES if partitions and self._options.fp8.backend != "te" else ())]
+        return [None, *(_SHARES if partitions and self._options.fp8.abilities.traceable else ())]
 
     def layouts(self, index: int) -> list[UnitLayout]:
         """The first is what a run without a plan has."""
@@ -129,9 +129,9 @@ class Choices:
         keeps: Sequence[Keep] = get_args(Keep)
         if "keep" in self._given:
             keeps = [self._keeps.get(index, "nothing")]
-        elif self._compiled and (options.fp8.backend == "te" or options.checkpoint.reentrant):
+        elif self._compiled and (not options.fp8.abilities.traceable or options.checkpoint.reentrant):
             keeps = ["nothing"]
-        elif options.fp8.backend == "te":
+        elif not options.fp8.abilities.traceable:
             keeps = ["nothing", "attention"]
         recomputes = [Recompute(region, keep if region else "nothing") for region in regions for keep in keeps]
         if "keep" not in self._given:

@@ -80,7 +80,7 @@ class Planner:
         """From a trace of the whole model under exactly these options."""
         units = self._available.units(options)
         estimate = self._estimator.estimate(self._whole(options), units)
-        if options.fp8.backend != "none" and (options.fp8.start != "0ba" or options.fp8.stop):
+        if options.fp8.abilities.is_fp8 and (options.fp8.start != "0ba" or options.fp8.stop):
             without_fp8 = self._estimator.estimate(self._whole(options, in_fp8=False), units)
             if without_fp8.peak > estimate.peak:  # The steps outside the schedule must fit too.
                 return replace(estimate, by_kind=without_fp8.by_kind)

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from composer_ext.compat.tracing import FP8_MATMUL
+from composer_ext.core.fp8.abilities import alignment
 from composer_ext.core.fp8.backend import Backend
 from composer_ext.core.fp8.padding import call_padded
-from composer_ext.core.options import FP8Options, alignment
+from composer_ext.core.options import Options
 from composer_ext.errors import ComposerExtError
 
 # The oldest release in which we have seen a layer under FSDP2 quantize its weight again instead of keeping it.
@@ -23,9 +24,7 @@ _SCALE_BYTES = {"blockwise": 4 / 128, "mxfp8": 1 / 32}
 
 
 class ModelledTE(Backend):
-    traceable = False
-
-    def __init__(self, options: FP8Options, fsdp2: bool) -> None:
+    def __init__(self, options: Options, fsdp2: bool) -> None:
         super().__init__(options)
         self.keeps_weights = not (fsdp2 and _te_version() >= _REQUANTIZES_UNDER_FSDP2)
 

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -18,7 +19,6 @@ from composer_ext.errors import ComposerExtError
 from composer_ext.planner.compiled import tracing_backend
 from composer_ext.planner.fakes import AsOnCuda, storageless_copy, untraceable
 from composer_ext.planner.recorder import Recorder
-from composer_ext.planner.te_model import ModelledTE
 from composer_ext.planner.timeline import ROOT, Mark, Timeline, between, with_offload
 from composer_ext.planner.workload import Workload
 
@@ -46,7 +46,8 @@ class Tracer:
     def __init__(self, job: Workload, options: Options) -> None:
         self._job = job
         fsdp2 = job.sharding is not None and job.sharding.fsdp2
-        backend = ModelledTE(options.fp8, fsdp2) if options.fp8.backend == "te" else load_backend(options)
+        stand_in = options.fp8.abilities.planner_stand_in
+        backend = resolve_name(stand_in)(options, fsdp2) if stand_in else load_backend(options)
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
         self.model, _ = storageless_copy(job.model, (), self._mode, job.sharding.gather_dtype if job.sharding else None)
         with self._faked():

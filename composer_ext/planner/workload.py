@@ -9,9 +9,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from composer_ext.core.options import Options
+from composer_ext.core.precision import outer_precision
 from composer_ext.parallel.fsdp_options import FSDPSettings
+from composer_ext.parallel.layout import RankLayout
+from composer_ext.parallel.run_context import RunContext
 from composer_ext.planner.hardware import Hardware
-from composer_ext.train.config.run import RunConfig
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -30,10 +32,8 @@ class FSDPSetup:
     fsdp2: bool = True
 
     @classmethod
-    def of(
-        cls, settings: FSDPSettings, world_size: int, ranks_per_node: int, precision: str | None, microbatches: int
-    ) -> "FSDPSetup":
-        copies, shards = settings.degrees(world_size, ranks_per_node)
+    def of(cls, settings: FSDPSettings, ranks: RankLayout, precision: str | None, microbatches: int) -> "FSDPSetup":
+        copies, shards = ranks.replicas, ranks.shards
         gather, reduce = settings.dtypes(precision, microbatches) if precision else ("fp32", "fp32")
         holds = microbatches > 1 and not settings.reduce_every_microbatch
         return cls(copies, shards, settings.reshards, _DTYPES[gather], _DTYPES[reduce], holds, adjustable=shards > 1)
@@ -60,38 +60,19 @@ class Workload:
 
 
 def workload_for(
-    config: RunConfig,
-    options: Options,
-    model: nn.Module,
-    optimizers: Sequence[Optimizer],
-    hardware: Hardware,
-    world_size: int,
-    ranks_per_node: int,
-    microbatch_size: int | None = None,
+    context: RunContext, options: Options, model: nn.Module, optimizers: Sequence[Optimizer], hardware: Hardware
 ) -> Workload:
     """The job that `composer-ext train` makes of a YAML."""
-    size = microbatch_size or config.microbatch_size(world_size)
-    microbatches = -(-config.device_batch_size(world_size) // size)
-    precision = running_precision(config.precision, options, hardware)
-    sharding = None
-    if config.fsdp_config and config.fsdp_config.applies(world_size):
-        sharding = FSDPSetup.of(config.fsdp_config, world_size, ranks_per_node, precision, microbatches)
-    dataset = config.train_loader.dataset
-    documents = dataset.eos_token_id is not None or dataset.bos_token_id is not None
-    keys = ["input_ids", "labels", *(["sequence_id"] if documents else [])]
-    batch = {key: torch.empty(size, config.max_seq_len, dtype=torch.long, device="meta") for key in keys}
-    return Workload(
-        model, optimizers, batch, microbatches, hardware, world_size, sharding, precision not in (None, "fp32")
-    )
-
-
-def ranks_in_a_collective(config: RunConfig | None, world_size: int, ranks_per_node: int) -> int:
-    shards = config.fsdp_config.degrees(world_size, ranks_per_node)[1] if config and config.fsdp_config else 1
-    return shards if shards > 1 else world_size
+    ranks, microbatches = context.ranks, context.microbatches
+    precision = running_precision(context.precision, options, hardware)
+    sharding = FSDPSetup.of(ranks.fsdp, ranks, precision, microbatches) if ranks.fsdp else None
+    keys = ["input_ids", "labels", *(["sequence_id"] if context.marks_documents else [])]
+    shape = context.microbatch_size, context.sequence_length
+    batch = {key: torch.empty(shape, dtype=torch.long, device="meta") for key in keys}
+    autocast = precision not in (None, "fp32")
+    return Workload(model, optimizers, batch, microbatches, hardware, ranks.world_size, sharding, autocast)
 
 
 def running_precision(precision: str, options: Options, hardware: Hardware) -> str | None:
     """Composer's name for it, or None on a CPU, where FSDP's mixed precision does not apply either."""
-    if not hardware.cuda:
-        return None
-    return "amp_bf16" if options.fp8.backend != "none" or precision == "amp_fp8" else precision
+    return outer_precision(precision, fp8=options.fp8.abilities.is_fp8) if hardware.cuda else None

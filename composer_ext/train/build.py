@@ -11,18 +11,21 @@ from composer.models import ComposerModel
 from composer.utils import ParallelismConfig, dist, get_device, reproducibility
 
 from composer_ext.console import notice
+from composer_ext.core.precision import outer_precision
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.optim.build import build_optimizer
+from composer_ext.parallel.layout import RankLayout
+from composer_ext.parallel.run_context import RunContext
 from composer_ext.train.components import build_algorithms, build_named, build_profiler, build_scheduler
 from composer_ext.train.config.data import BUILTIN, BYTES, LoaderConfig
 from composer_ext.train.config.run import RunConfig, loader_name
+from composer_ext.train.context import run_context
 from composer_ext.train.data.build import build_loader, warn_if_not_held_out
 from composer_ext.train.data.tokenizer import build_tokenizer
 from composer_ext.train.models.build import build_model
 from composer_ext.train.progress import Progress
 from composer_ext.train.saving.resume import explaining_load_errors, restore_random_state
 from composer_ext.train.sharding_and_saving import (
-    is_sharded,
     latest_filename,
     saving_callbacks,
     sharding_callbacks,
@@ -31,7 +34,7 @@ from composer_ext.train.sharding_and_saving import (
 
 # Keys that the Trainer takes as they are, under the same names.
 _SAME_KEYS = {"run_name", "seed", "max_duration", "dist_timeout", "python_log_level", "console_log_interval"}
-_SAME_KEYS |= {"accumulate_train_batch_on_tokens", "train_subset_num_batches", "spin_dataloaders"}
+_SAME_KEYS |= {"accumulate_train_batch_on_tokens", "train_subset_num_batches", "spin_dataloaders", "precision_config"}
 
 
 def build_trainer(config: RunConfig, *, callbacks: Sequence[Callback] = ()) -> Trainer:
@@ -39,15 +42,18 @@ def build_trainer(config: RunConfig, *, callbacks: Sequence[Callback] = ()) -> T
     for message in config.ignored():
         warn(message, id="key-unused")
     device = _join_ranks(config)
-    batch_size = config.device_batch_size(dist.get_world_size())
+    ranks = RankLayout.of(
+        config.fsdp_config, dist.get_world_size(), dist.get_local_world_size(), dist.get_global_rank()
+    )
+    context = run_context(config, ranks)
     settings: dict[str, Any] = {
         **config.model_dump(include=_SAME_KEYS),
         **_checkpoints(config),
         "precision": _precision(config, device),
-        "device_train_microbatch_size": _microbatch_size(config, device),
+        "device_train_microbatch_size": _microbatch_size(config, context, device),
         "compile_config": config.compile_config if config.block_options is None else None,
         "schedulers": build_scheduler(config),
-        "algorithms": build_algorithms(config),
+        "algorithms": build_algorithms(config, context),
         "callbacks": [*build_named("callbacks", config.callbacks), *callbacks],
         "loggers": [*build_named("loggers", config.loggers), *([Progress()] if config.progress_bar else [])],
         "profiler": build_profiler(config),
@@ -57,10 +63,10 @@ def build_trainer(config: RunConfig, *, callbacks: Sequence[Callback] = ()) -> T
 
     reproducibility.seed_all(config.seed)
     tokenizer = build_tokenizer(config.tokenizer)
-    model = _model(config, tokenizer)
-    settings |= _data(config, tokenizer, model, batch_size)
+    model = _model(config, ranks, tokenizer)
+    settings |= _data(config, context, tokenizer, model)
     # The model is sharded before any other callback's BEFORE_LOAD, and saved after any other's change to the state.
-    sharding = sharding_callbacks(config, model, settings["algorithms"])
+    sharding = sharding_callbacks(config, context, model, settings["algorithms"])
     settings["callbacks"] = [*sharding, *settings["callbacks"], *saving_callbacks(config)]
     # An empty one keeps the Trainer from moving the whole model to the device.
     settings["parallelism_config"] = ParallelismConfig() if sharding else None
@@ -108,19 +114,17 @@ def _join_ranks(config: RunConfig) -> Device:
 
 
 def _precision(config: RunConfig, device: Device) -> str:
-    if device.name == "gpu":
-        # fp8_ckpt turns amp_fp8 on itself, for the steps that run in FP8.
-        return "amp_bf16" if config.precision == "amp_fp8" else config.precision
-    if config.precision != "fp32" and config.block_options is None:  # Otherwise fp8_ckpt's table says so.
+    on_cpu = device.name != "gpu"
+    if on_cpu and config.precision != "fp32" and config.block_options is None:  # Otherwise fp8_ckpt's table says so.
         notice(f"There is no GPU, so the run is in fp32, not {config.precision}.")
-    return "fp32"
+    return outer_precision(config.precision, on_cpu=on_cpu)
 
 
-def _microbatch_size(config: RunConfig, device: Device) -> int | str:
-    size = config.microbatch_size(dist.get_world_size())
+def _microbatch_size(config: RunConfig, context: RunContext, device: Device) -> int | str:
+    size = context.microbatch_size
     if config.device_train_microbatch_size != "auto":
         return size
-    if device.name == "gpu" and is_sharded(config):
+    if device.name == "gpu" and context.ranks.fsdp:
         raise ComposerExtError(
             "`device_train_microbatch_size: auto`, the default, does not work with fsdp_config.",
             "It finds the size by running out of memory, from which FSDP2's ranks can't recover together.",
@@ -136,17 +140,18 @@ def _microbatch_size(config: RunConfig, device: Device) -> int | str:
     return size
 
 
-def _model(config: RunConfig, tokenizer: Any) -> ComposerModel:
+def _model(config: RunConfig, ranks: RankLayout, tokenizer: Any) -> ComposerModel:
     eos_token_id = config.train_loader.dataset.eos_token_id
-    meta = starts_on_meta(config)
+    meta = starts_on_meta(config, ranks)
     return build_model(config.model, meta=meta, tokenizer=tokenizer, eos_token_id=eos_token_id, seed=config.seed)
 
 
-def _data(config: RunConfig, tokenizer: Any, model: Any, batch_size: int) -> dict[str, Any]:
+def _data(config: RunConfig, context: RunContext, tokenizer: Any, model: Any) -> dict[str, Any]:
     def load(loader: LoaderConfig, size: int, train: bool) -> DataSpec:
         return build_loader(
             loader,
             tokenizer,
+            ranks=context.ranks,
             device_batch_size=size,
             max_seq_len=config.max_seq_len,
             vocab_size=model.vocab_size,
@@ -162,9 +167,9 @@ def _data(config: RunConfig, tokenizer: Any, model: Any, batch_size: int) -> dic
             "data is tokenized already, set tokenizer.name: the shipped MPTs are meant for EleutherAI/gpt-neox-20b.",
             id="vocabulary-unused",
         )
-    data: dict[str, Any] = {"train_dataloader": load(config.train_loader, batch_size, True)}
+    data: dict[str, Any] = {"train_dataloader": load(config.train_loader, context.device_batch_size, True)}
     if config.eval_loaders:
-        eval_size = config.device_eval_batch_size or config.microbatch_size(dist.get_world_size())
+        eval_size = config.device_eval_batch_size or context.microbatch_size
         data |= config.model_dump(include={"eval_interval", "eval_subset_num_batches"})
         data["eval_dataloader"] = []
         for loader in config.eval_loaders:

@@ -10,6 +10,7 @@ from composer.profiler import Profiler
 from composer_ext.algorithm import FP8Checkpointing
 from composer_ext.core.validation import settings_error
 from composer_ext.errors import ComposerExtError
+from composer_ext.parallel.run_context import RunContext
 from composer_ext.train.config.components import CLASSES
 from composer_ext.train.config.run import RunConfig
 
@@ -23,13 +24,11 @@ def build_scheduler(config: RunConfig) -> Any:
     return _build("scheduler", keywords.pop("name"), keywords)
 
 
-def build_algorithms(config: RunConfig) -> list[Algorithm]:
+def build_algorithms(config: RunConfig, context: RunContext) -> list[Algorithm]:
     """fp8_ckpt comes last, so that it finds the model as other algorithms' surgery left it."""
     algorithms = build_named("algorithms", {name: it for name, it in config.algorithms.items() if name != "fp8_ckpt"})
     if (options := config.block_options) is not None:
-        fp8_ckpt = FP8Checkpointing(**options.given())
-        fp8_ckpt.precision_config, fp8_ckpt.run_config = config.precision_config, config
-        algorithms.append(fp8_ckpt)
+        algorithms.append(FP8Checkpointing.within(context, options))
     return algorithms
 
 

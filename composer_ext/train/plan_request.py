@@ -6,20 +6,21 @@ from functools import cache
 import torch
 
 from composer_ext.console import notice
+from composer_ext.core.fp8.abilities import BACKENDS
 from composer_ext.core.options import Options
 from composer_ext.core.sizes import parse_size
 from composer_ext.environment.gpus import GPU, find_gpu, match_gpu
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.optim.build import build_optimizer
+from composer_ext.parallel.layout import RankLayout
 from composer_ext.planner import machine
 from composer_ext.planner.hardware import CPU, GPUS_A_NODE, for_gpu
 from composer_ext.planner.microbatch import Goal, find_microbatch
 from composer_ext.planner.planner import Planner
-from composer_ext.planner.workload import ranks_in_a_collective, workload_for
+from composer_ext.planner.workload import workload_for
 from composer_ext.train.config.run import RunConfig
+from composer_ext.train.context import run_context
 from composer_ext.train.models.build import build_model
-
-_NEED_FP8_HARDWARE = ("te", "torchao")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ def prepare(config: RunConfig, request: PlanRequest) -> tuple[Planner, int]:
     options = _runnable(config.fp8_ckpt, gpu)
     world_size = request.world_size or max(torch.cuda.device_count(), 1)
     ranks_per_node = min(world_size, GPUS_A_NODE)
-    hardware = for_gpu(gpu, ranks_in_a_collective(config, world_size, ranks_per_node)) if gpu else CPU
+    context = run_context(config, RankLayout.of(config.fsdp_config, world_size, ranks_per_node))
+    hardware = for_gpu(gpu, context.ranks.ranks_in_a_collective) if gpu else CPU
     if request.reserve is not None:
         hardware = replace(hardware, reserve=request.reserve)
     budget = _budget(str(options.budget), gpu, ranks_per_node)
@@ -55,13 +57,13 @@ def prepare(config: RunConfig, request: PlanRequest) -> tuple[Planner, int]:
 
     @cache
     def planner_for(size: int) -> Planner:
-        job = workload_for(config, options, model, [optimizer], hardware, world_size, ranks_per_node, size)
+        job = workload_for(replace(context, microbatch_size=size), options, model, [optimizer], hardware)
         return Planner(job, options)
 
-    size = config.microbatch_size(world_size)
+    size = context.microbatch_size
     if goal := request.microbatch or ("largest" if config.device_train_microbatch_size == "auto" else None):
         notice(f"Looking for the {goal} microbatch. Each size that is tried takes a plan of its own.")
-        size = find_microbatch(planner_for, config.device_batch_size(world_size), budget, goal)
+        size = find_microbatch(planner_for, context.device_batch_size, budget, goal)
     return planner_for(size), budget
 
 
@@ -70,7 +72,7 @@ def _gpu(name: str | None, options: Options) -> GPU | None:
         return None if name.strip().lower() == "cpu" else find_gpu(name)
     if torch.cuda.is_available():
         return match_gpu(torch.cuda.get_device_name()) or find_gpu(torch.cuda.get_device_name())
-    if (options.fp8.fallback or options.fp8.backend) not in _NEED_FP8_HARDWARE:
+    if not BACKENDS[options.fp8.fallback or options.fp8.backend].needs_fp8_gpu:
         return None
     warn(
         f"There is no GPU here, and `backend: {options.fp8.backend}` needs one. Planning for an H100; see --gpu.",
@@ -84,7 +86,7 @@ def _runnable(options: Options, gpu: GPU | None) -> Options:
     if gpu and gpu.fp8_tflops:
         return options
     for backend in filter(None, (options.fp8.backend, options.fp8.fallback)):
-        if backend not in _NEED_FP8_HARDWARE:
+        if not BACKENDS[backend].needs_fp8_gpu:
             if backend != options.fp8.backend:
                 warn(
                     f"`backend: {options.fp8.backend}` can't run there. Planning for the fallback, {backend}.",

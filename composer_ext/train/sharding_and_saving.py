@@ -1,42 +1,39 @@
 """The callbacks that shard a run, save it and load it."""
 
 from collections.abc import Sequence
-from math import ceil
 from typing import Any
 
 from composer import Algorithm, Callback
-from composer.utils import dist, parse_uri
+from composer.utils import parse_uri
 
 from composer_ext.algorithm import FP8Checkpointing
 from composer_ext.console import notice
 from composer_ext.errors import ComposerExtError
 from composer_ext.parallel.callback import Sharding
+from composer_ext.parallel.layout import RankLayout
+from composer_ext.parallel.run_context import RunContext
 from composer_ext.train.config.run import RunConfig
 from composer_ext.train.saving.resume import Loading
 from composer_ext.train.saving.saver import CheckpointSaver
 
 
-def is_sharded(config: RunConfig) -> bool:
-    return config.fsdp_config is not None and config.fsdp_config.applies(dist.get_world_size())
-
-
-def starts_on_meta(config: RunConfig) -> bool:
+def starts_on_meta(config: RunConfig, ranks: RankLayout) -> bool:
     """Only sharding gains from a model with no weights yet."""
-    return is_sharded(config) and config.model.init_device in ("meta", "mixed")
+    return ranks.fsdp is not None and config.model.init_device in ("meta", "mixed")
 
 
-def sharding_callbacks(config: RunConfig, model: Any, algorithms: Sequence[Algorithm]) -> list[Callback]:
+def sharding_callbacks(
+    config: RunConfig, context: RunContext, model: Any, algorithms: Sequence[Algorithm]
+) -> list[Callback]:
     if config.fsdp_config is None:
         return []
-    if not is_sharded(config):
+    if context.ranks.fsdp is None:
         notice("One device: nothing is sharded, and of fsdp_config only the activation_* keys apply.")
         return []
     _refuse_what_needs_whole_weights(config)
-    world_size = dist.get_world_size()
     fp8_ckpt = next((algorithm for algorithm in algorithms if isinstance(algorithm, FP8Checkpointing)), None)
-    initial_tensors = model.initial_tensors(config.seed) if starts_on_meta(config) else None
-    microbatches = ceil(config.device_batch_size(world_size) / config.microbatch_size(world_size))
-    return [Sharding(config.fsdp_config, fp8_ckpt, initial_tensors, microbatches)]
+    initial_tensors = model.initial_tensors(config.seed) if starts_on_meta(config, context.ranks) else None
+    return [Sharding(context.ranks, fp8_ckpt, initial_tensors, context.microbatches)]
 
 
 def _refuse_what_needs_whole_weights(config: RunConfig) -> None:

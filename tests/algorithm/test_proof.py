@@ -14,7 +14,6 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from composer_ext import ComposerExtError, FP8Checkpointing
 from composer_ext.core.blocks import find_blocks, parts
 from composer_ext.core.inherit import inherit
-from composer_ext.core.options import Options
 from composer_ext.core.transform import transform
 from composer_ext.errors import ComposerExtWarning
 from tests.awkward import llama, net, train_hugging_face
@@ -238,4 +237,4 @@ def test_keywords_are_checked_as_the_yaml_is():
     ],
 )
 def test_what_is_not_given_follows_the_rest_of_the_yaml(given, yaml, expected):
-    assert inherit(Options(**given), yaml).given() == expected
+    assert inherit(given, yaml).given() == expected

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from composer_ext.core.options import RECIPES
+from composer_ext.core.fp8.abilities import BACKENDS
 from composer_ext.environment.compatibility import data
 from composer_ext.environment.facts import FLASH, TE, Device, Tools
 from composer_ext.environment.findings import IDS, errors
@@ -40,7 +40,7 @@ def test_a_healthy_machine_has_no_finding(facts, run):
     flash=st.sampled_from([None, "1.0.7", "2.8.3+local", "3.1"]),
     core=st.sampled_from([None, "2.5"]),
     failure=st.sampled_from([None, "undefined symbol", "0 active drivers"]),
-    backend=st.sampled_from(list(RECIPES)),
+    backend=st.sampled_from(list(BACKENDS)),
     assumed=st.booleans(),
     choice=st.data(),
 )
@@ -50,7 +50,7 @@ def test_any_install_is_judged_and_what_a_run_does_not_use_is_no_error(
     packages = {FLASH: flash, f"{TE}-cu13": core, "triton": "2.1.0"}
     failures = dict.fromkeys([TE, FLASH, "triton", "torchao"], failure)
     facts = machine(gpu, te, "12.8", packages=packages, failures=failures, assumed=assumed and bool(gpu))
-    found = judge(facts, job(backend, choice.draw(st.sampled_from(RECIPES[backend])), flash=backend != "none"))
+    found = judge(facts, job(backend, choice.draw(st.sampled_from(BACKENDS[backend].recipes)), flash=backend != "none"))
     assert {finding.id for finding in found} <= IDS.keys()
     assert all(finding.fix for finding in found if finding.severity != "info")
     if backend == "none":

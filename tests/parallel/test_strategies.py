@@ -12,10 +12,12 @@ from torch.profiler import ProfilerActivity, profile
 
 from composer_ext.errors import ComposerExtError
 from composer_ext.parallel.fsdp_options import FSDPSettings
+from composer_ext.parallel.layout import RankLayout
 from composer_ext.parallel.mesh import build_mesh
 from composer_ext.parallel.shard import shard
 from composer_ext.train.build import _microbatch_size, build_trainer
 from composer_ext.train.config.load import parse_config
+from composer_ext.train.context import run_context
 from tests.memory import peak_bytes
 from tests.parallel.jobs import EVAL, gap, on_ranks, settings, train
 
@@ -187,7 +189,9 @@ def test_what_needs_whole_weights_is_refused(keys):
 def test_auto_microbatching_on_sharded_gpus_points_to_the_planner():
     config = parse_config(settings(fsdp_config={"state_dict_type": "sharded"}, device_train_microbatch_size="auto"))
     with pytest.raises(ComposerExtError, match="composer-ext plan"):
-        _microbatch_size(config, SimpleNamespace(name="gpu"))
+        _microbatch_size(
+            config, run_context(config, RankLayout.of(config.fsdp_config, 1, 1)), SimpleNamespace(name="gpu")
+        )
 
 
 def test_one_device_says_that_nothing_is_sharded(capsys):

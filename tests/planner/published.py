@@ -1,10 +1,12 @@
 """The example of the published ILP (sanketpurandare/scyther, PR 10), rebuilt from its description."""
 
 from composer_ext.optim.build import build_optimizer
+from composer_ext.parallel.layout import RankLayout
 from composer_ext.planner.hardware import Hardware
 from composer_ext.planner.planner import Planner
 from composer_ext.planner.workload import workload_for
 from composer_ext.train.config.load import load_config
+from composer_ext.train.context import run_context
 from composer_ext.train.models.build import build_model
 
 BUDGET = int(2.5 * 2**30)
@@ -29,4 +31,5 @@ def planner(blocks=6):
     config = load_config("mpt-3b", [*OVERRIDES, f"model.n_layers={blocks}"])
     model = build_model(config.model, meta=True)
     optimizers = [build_optimizer(config.optimizer, model)]
-    return Planner(workload_for(config, config.fp8_ckpt, model, optimizers, HARDWARE, 8, 8), config.fp8_ckpt)
+    context = run_context(config, RankLayout.of(config.fsdp_config, 8, 8))
+    return Planner(workload_for(context, config.fp8_ckpt, model, optimizers, HARDWARE), config.fp8_ckpt)

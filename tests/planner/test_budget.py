@@ -11,8 +11,8 @@ from composer.utils.parallelism import FSDP2Config
 from torch.utils.data import DataLoader
 
 from composer_ext import ComposerExtError, FP8Checkpointing
+from composer_ext.algorithm import budget as budget_module
 from composer_ext.errors import ComposerExtWarning
-from composer_ext.planner import budget as budget_module
 from composer_ext.planner import machine
 from composer_ext.train.build import build_trainer
 from tests import tiny

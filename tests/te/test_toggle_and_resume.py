@@ -159,19 +159,11 @@ def test_block_scaled_recipes_are_tes_own(name, class_name, skipped):
 
 def test_precision_config_means_the_delayed_recipe_with_its_settings():
     fp8_ckpt = FP8Checkpointing(check=False)
-    fp8_ckpt.precision_config = {"fp8_format": "E4M3", "amax_history_len": 4, "margin": 1}
-    train(fp8_ckpt, max_duration="1ba")
+    train(fp8_ckpt, max_duration="1ba", precision_config={"fp8_format": "E4M3", "amax_history_len": 4, "margin": 1})
     recipe = fp8_ckpt.applied.backend.recipe
     assert (recipe.fp8_format, recipe.amax_history_len, recipe.margin) == (recipes.Format.E4M3, 4, 1)
-    fp8_ckpt.precision_config = {"amax_history_length": 4}
     with pytest.raises(ComposerExtError, match="amax_history_len`"):
-        trainer(fp8_ckpt)
-
-
-def test_the_trainers_own_precision_config_may_name_its_format():
-    fp8_ckpt = FP8Checkpointing(check=False)
-    train(fp8_ckpt, max_duration="1ba", precision_config={"fp8_format": "E4M3"})
-    assert fp8_ckpt.applied.backend.recipe.fp8_format == recipes.Format.E4M3
+        trainer(fp8_ckpt, precision_config={"amax_history_length": 4})
 
 
 def test_a_precision_given_to_fit_is_reported(recipe):

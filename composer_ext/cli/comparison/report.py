@@ -51,7 +51,7 @@ def draw(comparisons: Sequence[Comparison]) -> Any:
         panel.suptitle(title(comparison), fontweight="bold", parse_math=False)
         losses, gaps, speeds = panel.subplots(1, 3)
         _losses(losses, gaps, [row for row in comparison.variants if row.losses], colors)
-        _speeds(speeds, [row for row in comparison.variants if row.backend != "emulated"], colors)
+        _speeds(speeds, [row for row in comparison.variants if not row.abilities.is_emulation], colors)
     lines = {line.get_label(): line for panel in panels for line in panel.axes[0].lines}
     figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=min(len(lines), 7), frameon=False)
     return figure
@@ -70,7 +70,7 @@ def _style(row: Row, colors: dict[str, str]) -> dict[str, Any]:
 
 
 def _losses(losses: Any, gaps: Any, rows: list[Row], colors: dict[str, str]) -> None:
-    baseline = next((row for row in rows if row.backend == "none"), None)
+    baseline = next((row for row in rows if not row.abilities.is_fp8), None)
     for row in rows:
         steps = range(1, len(row.losses) + 1)
         # Checkpointing changes no loss, so a pair's curves coincide: the solid one lets the dashes show.

@@ -7,6 +7,7 @@ from statistics import fmean, median, quantiles
 
 from composer_ext.cli.comparison.process import Measurement, Status
 from composer_ext.cli.comparison.variants import Variant
+from composer_ext.core.fp8.abilities import BACKENDS, Abilities
 
 _MAX_LOSS_GAP = 0.02
 _MIN_GAIN = 0.03
@@ -32,6 +33,10 @@ class Row:
     """Mean loss over the second half of the steps, less the baseline's."""
     losses: list[float]
 
+    @property
+    def abilities(self) -> Abilities:
+        return BACKENDS[self.backend]
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -46,11 +51,13 @@ class Comparison:
 
 
 def rows_of(results: Sequence[tuple[Variant, Measurement]], peak_tflops: float | None) -> list[Row]:
-    baseline = next((found.losses for variant, found in results if variant.backend == "none" and found.losses), None)
+    baseline = next(
+        (found.losses for variant, found in results if not BACKENDS[variant.backend].is_fp8 and found.losses), None
+    )
     rows = []
     for variant, found in results:
         # Emulation's time and memory are those of the emulator, and say nothing of FP8.
-        timed = found.status == "ok" and variant.backend != "emulated"
+        timed = found.status == "ok" and not BACKENDS[variant.backend].is_emulation
         seconds = median(found.step_seconds) if timed else None
         tflops = found.flops_per_step / seconds / 1e12 if seconds else None
         rows.append(
@@ -78,8 +85,8 @@ def rows_of(results: Sequence[tuple[Variant, Measurement]], peak_tflops: float |
 def advise(rows: Sequence[Row]) -> tuple[str | None, str]:
     """The variant to use, and a sentence that says why."""
     timed = sorted((row for row in rows if row.tokens_per_second), key=_speed, reverse=True)
-    plain = next((row for row in timed if row.backend == "none"), None)
-    fp8 = [row for row in timed if row.backend != "none"]
+    plain = next((row for row in timed if not row.abilities.is_fp8), None)
+    fp8 = [row for row in timed if row.abilities.is_fp8]
     sound = [row for row in fp8 if (row.loss_gap or 0) <= _MAX_LOSS_GAP * _late_loss(row.losses)]
     if not timed:
         return None, "No variant could be timed, so there is nothing to recommend."

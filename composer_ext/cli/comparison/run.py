@@ -81,7 +81,7 @@ def compare(
     gpu = match_gpu(device)
     rows = rows_of(results, gpu.bf16_tflops if gpu else None)
     notes += unavailable
-    if any(row.backend == "emulated" for row in rows):
+    if any(row.abilities.is_emulation for row in rows):
         notes.append("Emulated FP8 shows the loss only. Its speed and memory say nothing of real FP8.")
     if facts.devices:
         notes.append(

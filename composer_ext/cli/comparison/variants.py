@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from composer_ext.core.options import RECIPES, Options
+from composer_ext.core.fp8.abilities import BACKENDS
+from composer_ext.core.options import Options
 from composer_ext.environment.facts import Facts
 from composer_ext.environment.findings import errors, presented
 from composer_ext.environment.gate import waivers
@@ -60,10 +61,10 @@ def available_recipes(facts: Facts, options: Options) -> tuple[list[tuple[str, s
     """Each backend and recipe that runs here, and why the others do not. Emulation stands in when there is none."""
     available: list[tuple[str, str]] = []
     obstacles: dict[str, list[str]] = {}
-    for backend in ("te", "torchao", "emulated"):
-        if backend == "emulated" and available:
-            break
-        for recipe in RECIPES[backend]:
+    for backend, abilities in BACKENDS.items():
+        if not abilities.is_fp8 or (abilities.is_emulation and available):
+            continue
+        for recipe in abilities.recipes:
             job = RunSpec(Options.model_validate({"fp8": {"backend": backend, "recipe": recipe}}))
             if found := errors(presented(judge_backend(facts, job), waivers(options))):
                 obstacles.setdefault(found[0].message, []).append(f"{backend}-{recipe}")
@@ -76,7 +77,7 @@ def variants(options: Options, recipes: Sequence[tuple[str, str]], on_gpu: bool)
     """The baseline comes first."""
     baseline = "bf16" if on_gpu else "fp32"
     kinds: list[tuple[str, str, str | None, dict[str, str]]] = [(baseline, "none", None, {})]
-    if options.compile == "auto" and any(backend == "torchao" for backend, _ in recipes):
+    if options.compile == "auto" and any(BACKENDS[backend].needs_compiler for backend, _ in recipes):
         # torchao is compiled, and what the compiler gains must not pass for FP8's.
         kinds.append((f"{baseline}-compiled", "none", None, {"compile": "true"}))
     kinds += [(f"{backend}-{recipe}", backend, recipe, {"fp8.recipe": recipe}) for backend, recipe in recipes]
@@ -89,11 +90,11 @@ def variants(options: Options, recipes: Sequence[tuple[str, str]], on_gpu: bool)
 
 def _others(options: Options, backend: str, recipe: str | None, checkpointing: bool) -> dict[str, str]:
     """Turn checkpointing on or off, and turn off those of the user's settings that this variant can't have."""
-    fp8, checkpoint = options.fp8, options.checkpoint
+    fp8, checkpoint, abilities = options.fp8, options.checkpoint, BACKENDS[backend]
     needed = {
         ("fp8.fallback", "null"): fp8.fallback,
-        ("fp8.cache_weights", "false"): fp8.cache_weights and backend != "te",
-        ("fp8.all_gather", "false"): fp8.all_gather and (backend == "te" or recipe != "tensorwise"),
+        ("fp8.cache_weights", "false"): fp8.cache_weights and not abilities.caches_weights,
+        ("fp8.all_gather", "false"): fp8.all_gather and not (abilities.gathers_in_fp8 and recipe == "tensorwise"),
         ("checkpoint.targets", "all"): checkpointing and checkpoint.targets == "none",
         ("checkpoint.targets", "none"): not checkpointing,
         ("checkpoint.keep", "nothing"): not checkpointing and checkpoint.kept,

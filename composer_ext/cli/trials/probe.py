@@ -75,7 +75,7 @@ def probe(config: RunConfig, options: Options) -> list[Finding]:
         plain = steps()
         # What variation is left on a GPU is measured, so that it is not blamed on the checkpoint.
         noise = 3 * _gradient_error(steps(), plain) if device.type == "cuda" else 0
-        exact = steps({"backend": "none", "cache_weights": False}) if options.fp8.backend != "none" else None
+        exact = steps({"backend": "none", "cache_weights": False}) if options.fp8.abilities.is_fp8 else None
     except Exception as error:
         return [failure("probe-run", "The blocks do not run.", error)]
     where = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"

@@ -14,7 +14,8 @@ from composer import Callback, Logger, State, Trainer
 from composer_ext.cli.trials.isolated import failure
 from composer_ext.cli.trials.miniature import FEW_BLOCKS, Sizes, names_a_block
 from composer_ext.cli.trials.sample_data import sampled
-from composer_ext.core.options import Options, alignment
+from composer_ext.core.fp8.abilities import alignment
+from composer_ext.core.options import Options
 from composer_ext.environment.findings import Finding
 from composer_ext.errors import ComposerExtError, ComposerExtWarning
 from composer_ext.train.build import build_trainer

@@ -65,15 +65,13 @@ def check_up(request: CheckRequest) -> tuple[Facts | None, list[Finding]]:
     findings, broken_te = list(verdict.findings), bool(verdict.facts.failure(TE))
     if request.probe:
         if _backend_runs(verdict, waive):
-            findings += run_trial(
-                "probe", config, verdict.job.options, hide_te=broken_te and verdict.job.backend != "te"
-            )
+            findings += run_trial("probe", config, verdict.job.options, hide_te=broken_te and not verdict.job.needs(TE))
         else:
             message = f"The probe did not run, as the {verdict.job.backend} backend can't run here."
             findings.append(Finding("probe-run", "error", message, "Mend the other errors first."))
     if request.rehearse:
         options = _options_for_here(verdict, waive)
-        findings += run_trial("rehearse", config, options, hide_te=broken_te and options.fp8.backend != "te")
+        findings += run_trial("rehearse", config, options, hide_te=broken_te and options.fp8.abilities.package != TE)
     return verdict.facts, presented(with_yaml(findings, request.arguments), waive)
 
 

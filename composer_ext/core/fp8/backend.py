@@ -9,7 +9,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from composer_ext.core.options import FP8Options
+from composer_ext.core.options import Options
 
 Role = Literal["input", "weight", "gradient"]
 # For each layer, the delayed recipe's tensors by name.
@@ -28,12 +28,10 @@ class Switch:
 class Backend:
     library = ""
     checkpoint_name = "torch.utils.checkpoint"
-    # Whether torch.compile can trace through the backend's checkpoint.
-    traceable = True
 
-    def __init__(self, options: FP8Options) -> None:
-        self.options = options
-        self.switch = Switch(on=options.backend != "none")
+    def __init__(self, options: Options, precision_config: Mapping[str, Any] | None = None) -> None:
+        self.options, self.abilities = options.fp8, options.fp8.abilities
+        self.switch = Switch(on=self.abilities.is_fp8)
 
     def convert(self, layer: nn.Linear) -> nn.Module:
         """An FP8 layer that holds the very same Parameters."""

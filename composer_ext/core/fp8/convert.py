@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pkgutil import resolve_name
 from typing import Any
 
 from torch import nn
 
+from composer_ext.core.fp8.abilities import alignment
 from composer_ext.core.fp8.backend import Backend
-from composer_ext.core.options import Options, alignment
+from composer_ext.core.options import Options
 from composer_ext.core.selectors import match_globs, select
 from composer_ext.errors import ComposerExtError
 
@@ -22,13 +24,8 @@ class Conversion:
 
 
 def load_backend(options: Options, precision_config: Mapping[str, Any] | None = None) -> Backend:
-    if options.fp8.backend == "none":
-        return Backend(options.fp8)
     try:
-        if options.fp8.backend == "te":
-            from composer_ext.core.fp8.te import TEBackend
-        else:
-            from composer_ext.core.fp8.torchao import TorchaoBackend
+        implementation = resolve_name(options.fp8.abilities.implementation)
     except Exception as error:  # A broken install raises all sorts.
         raise ComposerExtError(
             f"`backend: {options.fp8.backend}` can't be imported.",
@@ -36,9 +33,7 @@ def load_backend(options: Options, precision_config: Mapping[str, Any] | None = 
             "`composer-ext check` says how to mend the install. Or choose another `fp8.backend`.",
             id="backend-import",
         ) from error
-    if options.fp8.backend == "te":
-        return TEBackend(options.fp8, precision_config)
-    return TorchaoBackend(options.fp8, compiled=options.compile_keywords is not None)
+    return implementation(options, precision_config)
 
 
 def convert(model: nn.Module, blocks: Mapping[str, nn.Module], backend: Backend) -> Conversion:
@@ -48,7 +43,7 @@ def convert(model: nn.Module, blocks: Mapping[str, nn.Module], backend: Backend)
     in_bf16 = _within(modules, {list(blocks)[index] for index in select(options.bf16_blocks, len(blocks))})
     in_blocks = _within(modules, set(blocks))
     model.register_load_state_dict_pre_hook(_reconcile_extra_state)
-    if options.backend == "none":
+    if not backend.abilities.is_fp8:
         return Conversion()
 
     result = Conversion(native=any(backend.is_native(module) for module in in_blocks))

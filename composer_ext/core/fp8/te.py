@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from transformer_engine.common import recipe as recipes
 from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 
+from composer_ext.core.fp8.abilities import alignment
 from composer_ext.core.fp8.backend import Backend, Role, Scales
 from composer_ext.core.fp8.padding import call_padded
 from composer_ext.core.fp8.te_delayed import DelayedScaling
-from composer_ext.core.options import FP8Options, alignment
+from composer_ext.core.options import Options
 from composer_ext.errors import ComposerExtError, did_you_mean
 
 _RELEASE = version("transformer_engine")
@@ -56,12 +57,12 @@ class TELinear(te.Linear, _StillLinear):
 class TEBackend(Backend):
     library = f"Transformer Engine {_RELEASE}"
     checkpoint_name = "te.checkpoint"
-    traceable = False
 
-    def __init__(self, options: FP8Options, precision_config: Mapping[str, Any] | None) -> None:
+    def __init__(self, options: Options, precision_config: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
-        self.recipe = _recipe(options.recipe, precision_config)
-        self.delayed = DelayedScaling(FP8GlobalStateManager, te.distributed) if options.recipe == "delayed" else None
+        name = self.options.recipe
+        self.recipe = _recipe(name, precision_config)
+        self.delayed = DelayedScaling(FP8GlobalStateManager, te.distributed) if name == "delayed" else None
         self._step = 0
 
     def convert(self, layer: nn.Linear) -> nn.Module:

@@ -1,6 +1,6 @@
 """torchao's float8 training, on real kernels or emulated. The only file that imports torchao."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any
@@ -14,9 +14,10 @@ from torchao.float8 import Float8LinearConfig, precompute_float8_dynamic_scale_f
 from torchao.float8.float8_linear import Float8Linear
 from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor
 
+from composer_ext.core.fp8.abilities import alignment
 from composer_ext.core.fp8.backend import Backend, Switch
 from composer_ext.core.fp8.padding import call_padded
-from composer_ext.core.options import FP8Options, alignment
+from composer_ext.core.options import Options
 from composer_ext.errors import ComposerExtError
 
 
@@ -37,14 +38,15 @@ class TorchaoLinear(Float8Linear):
 class TorchaoBackend(Backend):
     library = f"torchao {torchao.__version__}"
 
-    def __init__(self, options: FP8Options, compiled: bool) -> None:
+    def __init__(self, options: Options, precision_config: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
-        settings: dict[str, Any] = {"emulate": options.backend == "emulated"}
+        settings: dict[str, Any] = {"emulate": self.abilities.is_emulation}
+        compiled = options.compile_keywords is not None
         # Otherwise torch 2.7's partitioner saves an unsharded FP8 copy of every weight for backward.
         recompute = "force_recompute_fp8_weight_in_bwd"
         if compiled and torch.__version__ < "2.8" and recompute in {field.name for field in fields(Float8LinearConfig)}:
             settings[recompute] = True
-        self.config = replace(Float8LinearConfig.from_recipe_name(options.recipe), **settings)
+        self.config = replace(Float8LinearConfig.from_recipe_name(self.options.recipe), **settings)
 
     def convert(self, layer: nn.Linear) -> nn.Module:
         converted = TorchaoLinear.from_float(layer, self.config)

@@ -85,7 +85,7 @@ def gpu_count(facts: Facts, job: RunSpec) -> Iterator[Finding]:
 
 def duplicate_libraries(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     loaded = [PurePosixPath(path) for path in facts.imports[TE].loaded] if TE in facts.imports else []
-    if job.backend != "te":
+    if not job.needs(TE):
         return
     cudnn_folders = sorted({str(path.parent) for path in loaded if path.name.startswith("libcudnn")})
     if len(cudnn_folders) > 1:

@@ -18,10 +18,10 @@ def used(facts: Facts, job: RunSpec) -> set[str]:
     """The libraries that this job would import."""
     libraries = {
         "torch": True,
-        TE: job.backend == "te",
+        TE: job.needs(TE),
         FLASH: flash_in_use(facts, job),
         "triton": job.uses_inductor and facts.on_gpu,
-        "torchao": job.backend in ("torchao", "emulated"),
+        "torchao": job.needs("torchao"),
     }
     return {name for name, is_used in libraries.items() if is_used}
 
@@ -50,7 +50,7 @@ def composer(facts: Facts, job: RunSpec) -> Iterator[Finding]:
 
 def triton(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     compiles = "triton" in used(facts, job)
-    if not compiles and not (job.backend == "te" and facts.on_gpu):  # TE imports triton, and seldom runs it.
+    if not compiles and not (job.needs(TE) and facts.on_gpu):  # TE imports triton, and seldom runs it.
         return
     pin = _requirement(facts, "torch", "triton") or _requirement(facts, "torch", "pytorch-triton")
     wanted = shlex.quote(f"{pin.name}{pin.specifier}") if pin else "triton"

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterable, Iterator
 
-from composer_ext.core.options import alignment
+from composer_ext.core.fp8.abilities import alignment
 from composer_ext.core.sizes import format_size
 from composer_ext.environment.compatibility import data
 from composer_ext.environment.facts import Facts
@@ -14,7 +14,7 @@ _ADD_FP8_CKPT = "Add `fp8_ckpt` (FP8Checkpointing) to the algorithms"
 
 
 def shapes(facts: Facts, job: RunSpec) -> Iterator[Finding]:
-    if job.backend == "none" or job.layers is None:
+    if not job.abilities.is_fp8 or job.layers is None:
         return
     multiple, fitting = alignment(job.recipe), _fitting(job)
     unfit = [layer for layer in job.layers if layer not in fitting]
@@ -37,7 +37,7 @@ def shapes(facts: Facts, job: RunSpec) -> Iterator[Finding]:
 def speed(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     if not job.needs_fp8_gpu or not facts.on_gpu:
         return
-    if job.backend == "torchao" and job.options.compile_keywords is None:
+    if job.abilities.needs_compiler and job.options.compile_keywords is None:
         message = "torchao's casts are fused only by torch.compile. Without it, FP8 is slower than bf16."
         yield Finding("torchao-eager", "warning", message, f"Set `{FP8_KEY}.compile=true`.")
     boxes, fitting = data()["too_small"]["rowwise" if job.recipe == "rowwise" else "tensorwise"], _fitting(job)
@@ -53,7 +53,7 @@ def speed(facts: Facts, job: RunSpec) -> Iterator[Finding]:
 def weight_copies(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     holds_copies = job.options.fp8.cache_weights or job.options.checkpoint.targets != "all"
     weights = sum(layer.in_features * layer.out_features * layer.count for layer in _fitting(job))
-    if job.backend == "te" and holds_copies and weights:
+    if job.abilities.caches_weights and holds_copies and weights:
         message = (
             "FP8 saves no memory on weights. TE keeps an FP8 copy and its transpose beside each one that is cached "
             f"or not checkpointed: by estimate, up to {format_size(2 * weights)} more on each GPU."

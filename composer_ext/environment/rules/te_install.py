@@ -15,7 +15,7 @@ _NEEDS_DRIVER = re.compile(r"0 active drivers|libcuda\.so|no NVIDIA driver|libnv
 
 
 def installation(facts: Facts, job: RunSpec) -> Iterator[Finding]:
-    if job.backend != "te":
+    if not job.needs(TE):
         yield from _unused(facts)
         return
     if TE not in facts.present and TE not in facts.packages:

@@ -13,7 +13,7 @@ from composer_ext.environment.run_spec import RunSpec
 
 def te_in_use(facts: Facts, job: RunSpec) -> Version | None:
     """TE's version, if this job runs on it."""
-    return facts.version(TE) if job.backend == "te" else None
+    return facts.version(TE) if job.needs(TE) else None
 
 
 def recipe(facts: Facts, job: RunSpec) -> Iterator[Finding]:

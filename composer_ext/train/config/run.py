@@ -187,7 +187,7 @@ class RunConfig(Section):
     @property
     def fp8_ckpt(self) -> Options | None:
         """The algorithm's options, with the rest of the YAML standing in for what was not given under it."""
-        return self._inherited(self.algorithms["fp8_ckpt"]) if "fp8_ckpt" in self.algorithms else None
+        return inherit(self.algorithms["fp8_ckpt"], vars(self)) if "fp8_ckpt" in self.algorithms else None
 
     @property
     def block_options(self) -> Options | None:
@@ -198,7 +198,7 @@ class RunConfig(Section):
             and fsdp
             and (fsdp.activation_checkpointing or fsdp.activation_cpu_offload)
         ):
-            return self._inherited({"fp8": {"backend": "none"}, "check": False})
+            return inherit({"fp8": {"backend": "none"}, "check": False}, vars(self))
         return self.fp8_ckpt
 
     @property
@@ -210,21 +210,21 @@ class RunConfig(Section):
     def logs_to_console(self) -> bool:
         return not self.progress_bar if self.log_to_console is None else self.log_to_console
 
-    def device_batch_size(self, world_size: int) -> int:
+    def device_batch_size(self, data_ranks: int) -> int:
         """One rank's samples in an optimizer step."""
-        size, left_over = divmod(self.global_train_batch_size, world_size)
+        size, left_over = divmod(self.global_train_batch_size, data_ranks)
         if left_over:
             raise ComposerExtError(
-                f"global_train_batch_size: {self.global_train_batch_size} does not divide among {world_size} ranks.",
+                f"global_train_batch_size: {self.global_train_batch_size} does not divide among {data_ranks} ranks.",
                 "Every rank takes the same number of samples.",
-                f"Set global_train_batch_size={(size + 1) * world_size}, or another multiple of {world_size}.",
+                f"Set global_train_batch_size={(size + 1) * data_ranks}, or another multiple of {data_ranks}.",
                 id="batch-size",
             )
         return size
 
-    def microbatch_size(self, world_size: int) -> int:
+    def microbatch_size(self, data_ranks: int) -> int:
         """Samples in one forward pass, at most: `auto` starts from the rank's whole batch."""
-        whole, asked = self.device_batch_size(world_size), self.device_train_microbatch_size
+        whole, asked = self.device_batch_size(data_ranks), self.device_train_microbatch_size
         return whole if asked == "auto" else min(asked, whole)
 
     def ignored(self) -> Iterator[str]:
@@ -291,12 +291,3 @@ class RunConfig(Section):
         except SettingsError as error:
             note = "(This counts what fp8_ckpt takes from fsdp_config, compile_config, precision_config and the model.)"
             yield from ((key, f"{text} {note}") for key, text in error.problems)
-
-    def _inherited(self, given: dict[str, Any]) -> Options:
-        keys = ("model", "fsdp_config", "compile_config", "precision_config")
-        values = {key: getattr(self, key) for key in keys}
-        rest = {
-            key: value.model_dump(exclude_unset=True) if isinstance(value, Section) else value
-            for key, value in values.items()
-        }
-        return inherit(Options.model_validate(given), rest)

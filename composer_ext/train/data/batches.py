@@ -80,7 +80,7 @@ class TokenDataset(Dataset):
         if state.get("identity") != self.identity:
             warn(
                 "The checkpoint was trained on other data, or with another tokenizer, max_seq_len, shuffle or loader. "
-                f"Training goes on from sample {self.resume_at:,} of the new order, so samples may repeat or be missed.",
+                f"Training goes on from sample {self.resume_at:,} of the new order, so some may repeat or be missed.",
                 id="data-changed",
             )
 

@@ -13,6 +13,7 @@ from composer.utils import dist
 from torch.utils.data import DataLoader
 
 from composer_ext.errors import ComposerExtError, warn
+from composer_ext.parallel.layout import RankLayout
 from composer_ext.train.config.data import BUILTIN, SCHEDULER_HINTS, DatasetConfig, LoaderConfig, StreamConfig
 from composer_ext.train.data.batches import (
     RankSampler,
@@ -39,13 +40,14 @@ def build_loader(
     vocab_size: int,
     seed: int,
     train: bool,
+    ranks: RankLayout,
     subset_batches: int = -1,
 ) -> DataSpec:
     """Every rank must call this.
 
     Composer counts `train_subset_num_batches` from where a run resumed, so the loader ends the epoch itself.
     """
-    settings, world_size = config.dataset, dist.get_world_size()
+    settings, data_ranks = config.dataset, ranks.data_parallel_size
     _warn_of_settings(settings, tokenizer, max_seq_len)
     length = settings.max_seq_len or max_seq_len
     drop_last = train if config.drop_last is None else config.drop_last
@@ -54,8 +56,8 @@ def build_loader(
     if limit:
         limit.require_room(settings.shuffle_block_size if settings.shuffle else 0)
 
-    batch_size = device_batch_size * world_size
-    needed = batch_size if drop_last else world_size if train else 1
+    batch_size = device_batch_size * data_ranks
+    needed = batch_size if drop_last else data_ranks if train else 1
     counts = _counts(settings, [len(source) for source in sources])
     if sum(counts) < needed and settings.local == BUILTIN and not settings.epoch_size:
         counts = [counts[0] * ceil(batch_size * (_BUILTIN_EPOCH_BATCHES if train else 1) / counts[0])]
@@ -79,7 +81,7 @@ def build_loader(
     loader = DataLoader(
         dataset,
         device_batch_size,
-        sampler=RankSampler(dataset, world_size, dist.get_global_rank(), train, max(subset_batches, 0) * batch_size),
+        sampler=RankSampler(dataset, data_ranks, ranks.data_parallel_rank, train, max(subset_batches, 0) * batch_size),
         collate_fn=lambda batch: batch,
         drop_last=drop_last,
         pin_memory=config.pin_memory and torch.cuda.is_available(),

@@ -9,6 +9,7 @@ from composer_ext.environment.findings import Finding, from_error, presented
 from composer_ext.environment.run_spec import Layer, RunSpec, without_fp8
 from composer_ext.environment.verdict import Verdict, examine
 from composer_ext.errors import ComposerExtError
+from composer_ext.parallel.layout import RankLayout
 from composer_ext.train.config.model import MPTConfig
 from composer_ext.train.config.run import RunConfig
 from composer_ext.train.preflight.model_shapes import hf_layers, hf_settings, mpt_layers
@@ -22,12 +23,11 @@ def examine_config(config: RunConfig, facts: Facts, waive: Collection[str]) -> V
     try:
         _check_selectors(config, job)
         job = replace(job, layers=_layers(config, job))
-        if config.fsdp_config:
-            config.fsdp_config.degrees(facts.world_size, facts.local_ranks)
+        RankLayout.of(config.fsdp_config, facts.world_size, facts.local_ranks)
     except ComposerExtError as error:
         findings.append(from_error("config", error))
     else:
-        if job.layers is None and job.backend != "none":
+        if job.layers is None and job.abilities.is_fp8:
             message = "The model's shapes were not checked: its config.json is not here, or not a Llama-like one."
             findings.append(Finding("not-checked", "info", message, "`--probe` builds its real blocks."))
     findings += [Finding("config", "warning", message) for message in _ignored(config)]

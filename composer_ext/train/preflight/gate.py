@@ -28,7 +28,7 @@ def preflight(config: RunConfig, path: str | Path, overrides: Sequence[str] = ()
     """Stop a run that can't work, and hide a broken Transformer Engine from one that does not need it."""
     options = config.fp8_ckpt
     if options and options.check is False:
-        if options.fp8.backend != "te" or options.fp8.fallback:
+        if options.fp8.abilities.package != TE or options.fp8.fallback:
             _hide_if_broken(with_imports(collect(), [TE]))
         return
     verdict = examine_config(config, collect(), yaml_waivers(config))
@@ -36,7 +36,7 @@ def preflight(config: RunConfig, path: str | Path, overrides: Sequence[str] = ()
     if stopping := errors(verdict.findings):
         raise as_error(PROBLEM, with_yaml(stopping, arguments), _way_out(verdict, arguments))
     # fp8_ckpt says the rest itself, once the ranks can agree on it.
-    uses_te = verdict.job.backend == "te"
+    uses_te = verdict.job.needs(TE)
     seen_later = verdict.facts if uses_te else replace(verdict.facts, imports={})
     later = judge(seen_later, RunSpec(verdict.job.options, layers=verdict.job.layers)) if options else []
     announce(found for found in verdict.findings if found not in later and found.id not in ("fallback", "config"))

@@ -4,8 +4,10 @@ import json
 
 import numpy as np
 import tokenizers
+from composer.utils import dist
 
 from composer_ext.core.validation import validate
+from composer_ext.parallel.layout import RankLayout
 from composer_ext.train.config.data import LoaderConfig, TokenizerConfig
 from composer_ext.train.data.build import build_loader
 from composer_ext.train.data.tokenizer import build_tokenizer
@@ -24,6 +26,7 @@ def loader(
         max_seq_len=length,
         vocab_size=vocab_size,
         seed=1,
+        ranks=RankLayout(dist.get_world_size(), rank=dist.get_global_rank()),
         train=train,
         subset_batches=subset,
     )

@@ -17,12 +17,13 @@ from composer_ext.core.options import Options
 from composer_ext.core.sizes import format_size, parse_size
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.parallel.fsdp_options import FSDPSettings
+from composer_ext.parallel.layout import RankLayout
+from composer_ext.parallel.run_context import RunContext
 from composer_ext.planner import machine
 from composer_ext.planner.fakes import storageless_copy
 from composer_ext.planner.planner import Planner
 from composer_ext.planner.report import as_yaml
-from composer_ext.planner.workload import FSDPSetup, Workload, ranks_in_a_collective, running_precision, workload_for
-from composer_ext.train.config.run import RunConfig
+from composer_ext.planner.workload import FSDPSetup, Workload, running_precision, workload_for
 
 FORMAT_VERSION = 1
 # The second step is the first to have the optimizer's state from its start.
@@ -32,13 +33,13 @@ _COMPOSER_FSDP1_KEYS = ("sharding_strategy", "data_parallel_shard_degree", "data
 
 
 class Budget:
-    """With the YAML's `config` the plan is made at once, sharding included.
+    """With the train script's `context` the plan is made at once, sharding included.
 
     Without it nothing says how large a microbatch is until the first one comes. By then Composer has sharded the
     model, so only the checkpointing is planned.
     """
 
-    def __init__(self, options: Options, state: State, config: RunConfig | None) -> None:
+    def __init__(self, options: Options, state: State, context: RunContext | None) -> None:
         if state.auto_microbatching:
             raise ComposerExtError(
                 "`budget` can't go with `device_train_microbatch_size: auto`.",
@@ -52,15 +53,14 @@ class Budget:
         auto = options.budget == "auto"
         own = machine.available_memory(self._cuda, ranks_per_node) if auto else parse_size(options.budget)
         self.bytes: int = min(dist.all_gather_object(own))
-        ranks = ranks_in_a_collective(config, dist.get_world_size(), ranks_per_node)
+        ranks = context.ranks.ranks_in_a_collective if context else dist.get_world_size()
         self._hardware = machine.hardware_here(self._cuda, ranks)
         self._model, self._optimizers = storageless_copy(state.model, state.optimizers, torch.device("meta"))
         self._plan: dict[str, Any] | None = None
         self._stored: dict[str, Any] | None = None
         self._steps, self._elements = 0, math.inf
-        if config is not None:
-            arguments = self._model, self._optimizers, self._hardware, dist.get_world_size(), ranks_per_node
-            self._make_plan(workload_for(config, options, *arguments))
+        if context is not None:
+            self._make_plan(workload_for(context, options, self._model, self._optimizers, self._hardware))
         self._in_force: dict[str, Any] | None = self._plan
         held = sum(parameter.nbytes for parameter in state.model.parameters() if parameter.device.type == "cpu")
         self._other_resident = machine.resident_bytes() - held
@@ -161,7 +161,7 @@ class Budget:
         made_for = {
             "fp8_ckpt": json.dumps(self._given.model_dump(exclude={"check"}), sort_keys=True, default=repr),
             "the microbatch": [max(sizes), job.microbatches],
-            "the ranks": [job.hardware.title, job.world_size, repr(job.sharding), job.autocast],
+            "the ranks": [job.hardware.title, job.world_size, _as_stored(job.sharding), job.autocast],
             "the optimizer": [type(optimizer).__name__ for optimizer in job.optimizers],
         }
         if self._stored and self._resumable(made_for):
@@ -202,8 +202,14 @@ def _composers_sharding(config: Any, precision: str | None, microbatches: int) -
     else:
         keys = {"sharding_strategy": "FULL_SHARD" if config.reshard_after_forward else "SHARD_GRAD_OP"}
     settings = FSDPSettings(**keys, mixed_precision=config.mixed_precision, reduce_every_microbatch=True)
-    sharding = FSDPSetup.of(settings, dist.get_world_size(), dist.get_local_world_size(), precision, microbatches)
+    degrees = settings.degrees(dist.get_world_size(), dist.get_local_world_size())
+    sharding = FSDPSetup.of(settings, RankLayout(*degrees), precision, microbatches)
     return replace(sharding, adjustable=False, fsdp2=not fsdp1)
+
+
+def _as_stored(sharding: FSDPSetup | None) -> str:
+    """Format 1 has the class's repr, under the name Sharding."""
+    return repr(sharding).replace(FSDPSetup.__name__, "Sharding")
 
 
 def _elements(batch: Any) -> int:

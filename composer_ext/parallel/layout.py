@@ -1,0 +1,40 @@
+"""How a job's ranks share the data and the model. Nothing here imports torch."""
+
+from dataclasses import dataclass
+
+from composer_ext.parallel.fsdp_options import FSDPSettings
+
+
+@dataclass(frozen=True)
+class RankLayout:
+    """A grid of replicas of the model × ranks that share each replica. Neighbouring ranks share one."""
+
+    replicas: int = 1
+    shards: int = 1
+    rank: int = 0
+    fsdp: FSDPSettings | None = None
+    """None where the model does not go through FSDP: on one device, and under DDP."""
+
+    @classmethod
+    def of(cls, fsdp: FSDPSettings | None, world_size: int, ranks_per_node: int, rank: int = 0) -> "RankLayout":
+        if fsdp is None or not fsdp.applies(world_size):
+            return cls(world_size, 1, rank)
+        return cls(*fsdp.degrees(world_size, ranks_per_node), rank, fsdp)
+
+    @property
+    def world_size(self) -> int:
+        return self.replicas * self.shards
+
+    @property
+    def data_parallel_size(self) -> int:
+        """How many parts a batch is split into."""
+        return self.replicas * self.shards
+
+    @property
+    def data_parallel_rank(self) -> int:
+        """Which of those parts this rank takes."""
+        return self.rank
+
+    @property
+    def ranks_in_a_collective(self) -> int:
+        return self.shards if self.shards > 1 else self.world_size
