@@ -6,7 +6,7 @@ from itertools import islice
 import pytest
 
 import tests.ranks  # noqa: F401  Its fork server has the imports, which makes a restart cheap.
-from benchmarks.kills import trials
+from tests.train.saving.kills import trials
 
 
 @pytest.mark.parametrize(
