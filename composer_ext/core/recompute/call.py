@@ -1,12 +1,13 @@
 """One call of a checkpointed module: its forward now, and its recompute during backward."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from composer_ext.compat.modules import substituted
 from composer_ext.core.recompute.keep import Keeper
 from composer_ext.core.recompute.stash import Stashed, require_unchanged, versions
 from composer_ext.core.recompute.tensors import put_tensors, take_tensors
@@ -70,20 +71,3 @@ class Call:
         }
         with substituted(statistics), self._keeper or nullcontext():
             return self._forward(self.module, *args, **kwargs)
-
-
-@contextmanager
-def substituted(tensors: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
-    """Let modules see other tensors as their parameters or buffers, which `setattr` would refuse."""
-    homes = [(module._parameters if name in module._parameters else module._buffers, name) for module, name in tensors]
-    originals = [home[name] for home, name in homes]
-
-    def place(values: Any) -> None:
-        for (home, name), value in zip(homes, values, strict=True):
-            home[name] = value
-
-    place(tensors.values())
-    try:
-        yield
-    finally:
-        place(originals)

@@ -7,17 +7,8 @@ from typing import Any
 
 import torch
 
-# The compiler's errors and settings have no public names.
-from torch._dynamo import config as dynamo
-from torch._dynamo.exc import FailOnRecompileLimitHit
-from torch._dynamo.exc import Unsupported as GraphBreak
-from torch._functorch import config as partitioner
-from torch._inductor import config as inductor
-
-from composer_ext.core.cpu_matmul import with_onednn
+from composer_ext.compat.compiler import TooManyGraphs, activation_budget, eager_random_numbers, graph_limit
 from composer_ext.errors import ComposerExtError
-
-__all__ = ["GraphBreak", "compile_apart", "memory_budget", "never_eager"]
 
 _MOST_GRAPHS = 32
 # A code object owns its Dynamo cache, and freeing one can crash Dynamo (pytorch#140998). They hold no weights.
@@ -39,7 +30,7 @@ def compile_apart(function: Callable[..., Any], keywords: Mapping[str, Any]) -> 
     own = FunctionType(code, globals(), closure=block.__closure__)
     _NEVER_FREED.append(code)
     # With torch's own random numbers, a block draws the same dropout whether it runs compiled or eagerly.
-    return inductor.patch(fallback_random=True)(torch.compile(own, **with_onednn(keywords)))  # type: ignore[attr-defined]
+    return eager_random_numbers()(torch.compile(own, **keywords))
 
 
 def never_eager(compiled: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,9 +41,9 @@ def never_eager(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            with dynamo.patch(recompile_limit=_MOST_GRAPHS, fail_on_recompile_limit_hit=True):  # type: ignore[attr-defined]
+            with graph_limit(_MOST_GRAPHS):
                 return compiled(module, *args, **kwargs)
-        except FailOnRecompileLimitHit as error:
+        except TooManyGraphs as error:
             raise ComposerExtError(
                 f"{type(module).__name__} has been compiled {_MOST_GRAPHS} times, and would be again.",
                 "Its inputs keep changing shape, or one of its graph breaks can't be cached.",
@@ -65,4 +56,4 @@ def never_eager(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
 def memory_budget(share: float | None) -> AbstractContextManager[Any]:
     """A context in which what gets compiled keeps at most this share of its activations."""
-    return nullcontext() if share is None else partitioner.patch(activation_memory_budget=share)  # type: ignore[attr-defined]
+    return nullcontext() if share is None else activation_budget(share)

@@ -1,6 +1,5 @@
 """Keep the outputs of costly operations, so that a recompute skips them."""
 
-import re
 from collections import deque
 from collections.abc import Callable
 from functools import cache
@@ -8,23 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
-# Dispatch modes are documented, but torch has no public home for their base class.
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
+from composer_ext.compat.dispatch import TorchDispatchMode, is_attention, is_matmul, writes_in_place
 from composer_ext.core.options import Keep
 from composer_ext.core.recompute.stash import Stashed
 from composer_ext.core.recompute.tensors import put_tensors, take_tensors
 from composer_ext.errors import ComposerExtError
 
-_ATTENTION = r"aten\._scaled_dot_product_\w+_attention(_for_cpu)?|flash_attn\w*\._flash_attn_(varlen_)?forward"
-_KEPT = {"attention": _ATTENTION, "matmuls": rf"{_ATTENTION}|aten\.(mm|addmm|bmm|baddbmm|_scaled_mm)"}
-
 
 @cache
 def is_kept(keep: Keep, operation: Any) -> bool:
-    return re.fullmatch(rf"({_KEPT[keep]})\.\w+", str(operation)) is not None
+    return is_attention(operation) or (keep == "matmuls" and is_matmul(operation))
 
 
 def traced_contexts(keep: Keep, on_kept: Callable[[], None]) -> Callable[[], Any]:
@@ -84,7 +78,7 @@ class Keeper(TorchDispatchMode):
             return result
         if kept:
             self.entries.append(_Entry(operation, result, args[0].device))
-        elif getattr(getattr(operation, "_schema", None), "is_mutable", False):
+        elif writes_in_place(operation):
             self._forget(take_tensors((args[:1], (kwargs or {}).get("out")))[0])
         return result
 

@@ -14,7 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node, saved_tensors_hooks
 
-from composer_ext.core.recompute.call import Call, Checkpoint, substituted
+from composer_ext.compat.autograd import leaf_of
+from composer_ext.compat.modules import substituted
+from composer_ext.core.recompute.call import Call, Checkpoint
 from composer_ext.core.recompute.stash import Stashed
 from composer_ext.core.recompute.tensors import put_tensors, take_tensors
 from composer_ext.errors import ComposerExtError
@@ -117,7 +119,7 @@ def _separate_uses(outputs: list[Tensor], slots: list[list[Tensor]]) -> None:
         node = pending.pop()
         edges = {}
         for index, (child, _) in enumerate(node.next_functions):
-            if slot := by_leaf.get(id(getattr(child, "variable", None))):
+            if slot := by_leaf.get(id(leaf_of(child))):
                 edges[index] = slot
             elif child is not None and child not in seen:
                 seen.add(child)

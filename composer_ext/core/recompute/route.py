@@ -16,9 +16,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
+from composer_ext.compat.compiler import GraphBreak
 from composer_ext.core.options import CheckpointOptions, Keep
 from composer_ext.core.recompute.call import Arguments, Call, Checkpoint
-from composer_ext.core.recompute.compiling import GraphBreak, compile_apart, memory_budget, never_eager
+from composer_ext.core.recompute.compiling import compile_apart, memory_budget, never_eager
 from composer_ext.core.recompute.keep import Keeper, traced_contexts
 from composer_ext.core.recompute.other_libraries import find_cache, withhold
 from composer_ext.core.recompute.reentrant import History, run_reentrant

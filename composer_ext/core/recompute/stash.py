@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from composer_ext.compat.autograd import write_count
 from composer_ext.errors import ComposerExtError
 
 
@@ -37,8 +38,7 @@ def offloading(moves: Callable[[Tensor], bool]) -> saved_tensors_hooks:
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
-    """Autograd's count of in-place writes, which has no public name."""
-    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+    return [write_count(tensor) for tensor in tensors]
 
 
 def require_unchanged(tensors: Sequence[Tensor], before: list[int]) -> None:

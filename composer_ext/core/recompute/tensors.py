@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-# torch has no public pytree, and Hugging Face's output classes are registered with this one.
-from torch.utils._pytree import tree_map
+from composer_ext.compat.containers import tree_map
 
 
 class _Slot:

@@ -1,0 +1,24 @@
+"""The private names of `nn.Module`."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+
+@contextmanager
+def substituted(tensors: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
+    """Let modules see other tensors as their parameters or buffers, which `setattr` would refuse."""
+    homes = [(module._parameters if name in module._parameters else module._buffers, name) for module, name in tensors]
+    originals = [home[name] for home, name in homes]
+
+    def place(values: Any) -> None:
+        for (home, name), value in zip(homes, values, strict=True):
+            home[name] = value
+
+    place(tensors.values())
+    try:
+        yield
+    finally:
+        place(originals)
