@@ -12,11 +12,12 @@ from torch.distributed.fsdp import FSDPModule
 
 from composer_ext.console import notice, table
 from composer_ext.core.blocks import find_blocks
+from composer_ext.core.materialize import materialize
 from composer_ext.core.options import Options
 from composer_ext.errors import warn
 from composer_ext.parallel.layout import RankLayout
 from composer_ext.parallel.mesh import build_mesh
-from composer_ext.parallel.shard import materialize, shard
+from composer_ext.parallel.shard import shard
 from composer_ext.parallel.units import choose_units
 
 

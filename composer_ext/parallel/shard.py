@@ -1,15 +1,13 @@
-"""Shard a model in place, and fill the shards of one that was built on the meta device."""
+"""Shard a model in place."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 
-from composer_ext.errors import ComposerExtError
 from composer_ext.parallel.mesh import SHARDS, gloo_average
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -38,28 +36,3 @@ def shard(
         )
         if average:
             unit.set_all_reduce_hook(average)
-
-
-@torch.no_grad()
-def materialize(model: nn.Module, tensors: Iterable[tuple[str, torch.Tensor]], device_type: str) -> None:
-    """Allocate this rank's shards, and copy its part out of each whole tensor as that comes."""
-    model.to_empty(device=device_type)
-    targets = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
-    unfilled = {id(target): name for name, target in targets.items()}
-    for name, whole in tensors:
-        target = targets[name]
-        unfilled.pop(id(target), None)
-        if isinstance(target, DTensor):
-            shards, local = target.device_mesh.get_group(SHARDS), target.to_local()
-            start = shards.rank() * -(-len(whole) // shards.size())
-            local.copy_(whole[start : start + len(local)])
-        else:
-            target.copy_(whole)
-        del whole  # Or it would be held while the next is made.
-    if unfilled:
-        raise ComposerExtError(
-            "The model can't be built on the meta device.",
-            f"It gave no initial value for {', '.join(unfilled.values())}.",
-            "Set `model.init_device: cpu`.",
-            id="meta-init",
-        )

@@ -3,8 +3,7 @@
 from importlib.util import find_spec
 from typing import Any
 
-from torch import nn
-
+from composer_ext.core.materialize import materialize
 from composer_ext.errors import missing_extra
 from composer_ext.train.config.model import HFConfig, MPTConfig
 from composer_ext.train.models.language_model import LanguageModel
@@ -31,19 +30,5 @@ def build_model(
 
         model = ComposerHFCausalLM(config, getattr(tokenizer, "vocab_size", None), weights=weights)
     if not meta:
-        _materialise(model, seed)
+        materialize(model, model.initial_tensors(seed), "cpu")
     return model
-
-
-def _materialise(model: LanguageModel, seed: int) -> None:
-    """Put each initial tensor wherever its placeholder is, which keeps tied weights tied."""
-    placeholders = dict(model.named_parameters(remove_duplicate=False)) | dict(
-        model.named_buffers(remove_duplicate=False)
-    )
-    values = {}
-    for name, value in model.initial_tensors(seed):
-        old = placeholders[name]
-        values[id(old)] = nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value
-    for name, old in placeholders.items():
-        owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, values[id(old)])
