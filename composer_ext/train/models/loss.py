@@ -12,8 +12,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from composer_ext.core.cpu_matmul import add_matmul, matmul
-
 IGNORED = -100
 
 
@@ -88,7 +86,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
             states, count = hidden[chunk], counted[chunk]
-            logits = matmul(states, weight.T)
+            logits = states @ weight.T
             if bias is not None:
                 logits += bias.to(dtype)
             losses = _losses(logits, targets[chunk], shape, wide, to_gradient=any(wanted))
@@ -96,9 +94,9 @@ class _FusedCrossEntropy(torch.autograd.Function):
             total = total + losses.where(count, 0).sum()
             # Ignored tokens are zeroed on the narrow side of each product, which spares a pass over the logits.
             if d_hidden is not None:
-                d_hidden[chunk] = matmul(logits, weight) * count
+                d_hidden[chunk] = logits @ weight * count
             if d_weight is not None:
-                add_matmul(d_weight, logits.T, states * count)
+                d_weight.add_(logits.T @ (states * count))
             if d_bias is not None:
                 d_bias += count[:, 0].to(dtype) @ logits
             del logits  # before the next chunk's are made

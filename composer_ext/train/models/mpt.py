@@ -20,7 +20,6 @@ from composer_ext.train.models.loss import (
 )
 from composer_ext.train.models.mpt_init import initial_value
 from composer_ext.train.models.positions import attention_bias, rotary_tables
-from composer_ext.train.models.tied import look_up
 
 
 class Transformer(nn.Module):
@@ -95,16 +94,12 @@ class MPT(nn.Module):
         sequence_id: Tensor | None = None,
         attention_mask: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        fused = labels is not None and self.config.loss_fn == "fused_crossentropy"
-        if fused and self.config.tie_word_embeddings:
-            embedded, weight = look_up(self.transformer.wte, input_ids)
-        else:
-            embedded, weight = self.transformer.wte(input_ids), self.get_output_embeddings().weight
+        embedded, weight = self.transformer.wte(input_ids), self.get_output_embeddings().weight
         hidden = self.transformer(embedded, sequence_id, None if attention_mask is None else attention_mask.bool())
         if labels is None:
             return {"logits": self.logit_shape.apply(functional.linear(hidden, weight))}
         targets = next_tokens(labels)
-        if fused:
+        if self.config.loss_fn == "fused_crossentropy":
             summed = fused_cross_entropy(hidden, weight, None, targets, self.logit_shape)
         else:
             summed = plain_cross_entropy(self.logit_shape.apply(functional.linear(hidden, weight)), targets)

@@ -13,7 +13,6 @@ from composer_ext.train.config.model import MPTConfig
 from composer_ext.train.models.build import build_model
 from composer_ext.train.models.loss import next_tokens
 from composer_ext.train.models.positions import rotary_tables, rotate
-from tests.memory import peak_bytes
 from tests.train.models.small import GROUPED, SIZES, gradients, mpt, tokens, with_documents
 
 BUSY = {
@@ -166,11 +165,3 @@ def test_describe_says_which_attention_and_loss_run():
     assert mpt().describe()["attention"] == "torch SDPA (flash-attn needs a GPU)"
     assert "fused" in mpt().describe()["loss"]
     assert "all logits" in mpt(loss_fn="torch_crossentropy").describe()["loss"]
-
-
-def test_a_tied_weight_gets_both_its_gradients_in_one_buffer():
-    model, plain, batch = mpt(vocab_size=40000), mpt(vocab_size=40000, loss_fn="torch_crossentropy"), tokens(length=3)
-    batch["input_ids"][1] = batch["input_ids"][0, 0]
-    peak = peak_bytes(lambda: model(batch)["loss"].backward())
-    assert peak < 1.5 * model.model.transformer.wte.weight.nbytes
-    torch.testing.assert_close(gradients(model, model(batch)["loss"]), gradients(plain, plain(batch)["loss"]))
