@@ -24,7 +24,7 @@ def mpt_3b(blocks: int) -> Planner:
 
 def row(name: str, planner: Planner, budget: int | None, limit: float) -> None:
     """With no budget given, the slowest of three: a quarter, half and three quarters of the way up from the least."""
-    stages = planner.chains[None].stages
+    stages = planner.search.chains[None].stages
     least, most = least_budget(stages), path_peak(stages, solve(stages, 2**60) or [])
     runs = []
     for each in [budget] if budget else [least + (most - least) * quarter // 4 for quarter in (1, 2, 3)]:

@@ -29,6 +29,9 @@ FORMAT_VERSION = 1
 # The second step is the first to have the optimizer's state from its start.
 _STEPS_BEFORE_REPORT = 2
 _SHARDING_KEYS = ("fsdp_units", "fsdp_reshard")
+_STORED_SHARDING_FIELDS = (
+    *("copies", "shards", "reshards", "gather_dtype", "reduce_dtype", "holds_gradients", "adjustable", "fsdp2"),
+)
 _COMPOSER_FSDP1_KEYS = ("sharding_strategy", "data_parallel_shard_degree", "data_parallel_replicate_degree")
 
 
@@ -44,7 +47,7 @@ class Budget:
             raise ComposerExtError(
                 "`budget` can't go with `device_train_microbatch_size: auto`.",
                 "A plan holds for one microbatch size, and `auto` changes the size as it runs.",
-                "Give a number. `composer-ext plan YAML --microbatch fastest` finds one.",
+                "Give a number, which `composer-ext plan YAML --microbatch fastest` finds, or set `budget: null`.",
                 id="budget-with-auto-microbatch",
             )
         self._given, self._state = options, state
@@ -148,7 +151,8 @@ class Budget:
     def _resumable(self, made_for: Mapping[str, Any]) -> bool:
         if self._stored is None:
             return False
-        changed = [key for key, value in made_for.items() if self._stored["made_for"].get(key) != value]
+        stored = self._stored["made_for"] | {"fp8_ckpt": _with_new_keys(self._stored["made_for"]["fp8_ckpt"])}
+        changed = [key for key, value in made_for.items() if stored.get(key) != value]
         if not changed and self._hardware.with_reserve(self._stored["peak_bytes"]) > self.bytes:
             changed = ["free memory"]
         if changed:
@@ -159,7 +163,7 @@ class Budget:
         # Where ranks have microbatches of different sizes, the largest decides.
         sizes = dist.all_gather_object(_elements(job.batch))
         made_for = {
-            "fp8_ckpt": json.dumps(self._given.model_dump(exclude={"check"}), sort_keys=True, default=repr),
+            "fp8_ckpt": _as_text(self._given.model_dump(exclude={"check"})),
             "the microbatch": [max(sizes), job.microbatches],
             "the ranks": [job.hardware.title, job.world_size, _as_stored(job.sharding), job.autocast],
             "the optimizer": [type(optimizer).__name__ for optimizer in job.optimizers],
@@ -208,8 +212,25 @@ def _composers_sharding(config: Any, precision: str | None, microbatches: int) -
 
 
 def _as_stored(sharding: FSDPSetup | None) -> str:
-    """Format 1 has the class's repr, under the name Sharding."""
-    return repr(sharding).replace(FSDPSetup.__name__, "Sharding")
+    """Format 1 has this text, whatever fields FSDPSetup gains."""
+    if sharding is None:
+        return "None"
+    return f"Sharding({', '.join(f'{field}={getattr(sharding, field)}' for field in _STORED_SHARDING_FIELDS)})"
+
+
+def _as_text(options: Mapping[str, Any]) -> str:
+    return json.dumps(options, sort_keys=True, default=repr)
+
+
+def _with_new_keys(stored_options: str) -> str:
+    """An option that did not exist when a plan was stored counts as having had its default."""
+
+    def filled(stored: Any, default: Any) -> Any:
+        if not (isinstance(stored, dict) and isinstance(default, dict)):
+            return stored
+        return default | {key: filled(value, default.get(key)) for key, value in stored.items()}
+
+    return _as_text(filled(json.loads(stored_options), Options().model_dump(exclude={"check"})))
 
 
 def _elements(batch: Any) -> int:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch._guards import detect_fake_mode
+from torch._ops import OpOverload
+from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     FakeTensor,
@@ -13,12 +15,12 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils.flop_counter import flop_registry
 
 __all__ = [
     "DataDependentOutputException",
     "FakeTensor",
     "FakeTensorMode",
-    "TorchDispatchMode",
     "tree_flatten",
     "tree_map_only",
     "tree_unflatten",
@@ -26,13 +28,51 @@ __all__ = [
 
 aten = torch.ops.aten
 
+# The operations are private, and a dispatch mode sees them in place of the public functions.
 FP8_MATMUL = aten._scaled_mm
 READ_NUMBER = aten._local_scalar_dense
 # The CPU's attention, and the CUDA operation whose leading arguments are the same.
-CPU_ATTENTION = {
+_CPU_ATTENTION = {
     aten._scaled_dot_product_flash_attention_for_cpu: aten._scaled_dot_product_flash_attention,
     aten._scaled_dot_product_flash_attention_for_cpu_backward: aten._scaled_dot_product_flash_attention_backward,
 }
+
+
+# What `Tensor.to` becomes in the graphs that inductor gets.
+COMPILED_CAST = torch.ops.prims.convert_element_type
+
+
+class CompilableMode(TorchDispatchMode):
+    """A dispatch mode under which torch.compile still compiles. Under any other it silently runs eagerly."""
+
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        return True
+
+
+def count_flops(operation: Any, args: Any, kwargs: Any, result: Any) -> int:
+    """By torch's table of formulas, which only FlopCounterMode is meant to read. 0 for what is no matrix product."""
+    if operation is FP8_MATMUL:
+        return 2 * args[0].numel() * args[1].shape[1]
+    # Some releases have a formula for CUDA's attention only. None takes account of a causal mask.
+    if (formula := flop_registry.get(_CPU_ATTENTION.get(operation, operation))) is None:
+        return 0
+    causal = operation in _CPU_ATTENTION and any(value is True for value in (*args, kwargs.get("is_causal")))
+    return formula(*args, **kwargs, out_val=result) // (2 if causal else 1)
+
+
+def call_without_rng_state(target: Any, args: Any, kwargs: Any) -> Any:
+    """Run a graph's node. The wrappers that replay a random operation can't run under a dispatch mode."""
+    if target is run_and_save_rng_state:
+        return torch.empty(0), args[0](*args[1:], **kwargs)
+    if target is run_with_rng_state:
+        return args[1](*args[2:], **kwargs)
+    return target(*args, **kwargs)
+
+
+def as_operator(target: Any) -> OpOverload | None:
+    """A graph node's target if it is one of torch's operators, and so has `tags`, `is_view` and `overloadpacket`."""
+    return target if isinstance(target, OpOverload) else None
 
 
 def is_view(tensor: torch.Tensor) -> bool:

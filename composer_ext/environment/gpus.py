@@ -6,14 +6,28 @@ from dataclasses import dataclass
 from composer_ext.environment.compatibility import data, series
 from composer_ext.errors import ComposerExtError, did_you_mean
 
+# The total capacity that torch reports, which is neither the size as sold nor nvidia-smi's. It varies with the driver
+# by about 0.1 GiB. Each figure is the lowest that we found in public logs from Linux, rounded down.
+_GIB_SEEN_BY_TORCH = {
+    "a100": 79.1,
+    "l4": 22.0,
+    "l40s": 44.3,
+    "rtx4090": 23.5,
+    "h100": 79.1,
+    "h100-pcie": 79.1,
+    "h200": 139.7,
+    "b200": 178.3,
+}
+
 
 @dataclass(frozen=True)
 class GPU:
     name: str
     title: str
     capability: tuple[int, int]
+    gb_as_sold: int
     memory_bytes: int
-    """The size as sold, read as 10^9 bytes a GB: close to what CUDA can use, or a little under."""
+    """What torch sees."""
     bf16_tflops: float
     fp8_tflops: float | None
     bandwidth_gbs: float
@@ -25,7 +39,8 @@ def known_gpus() -> dict[str, GPU]:
             name,
             row["title"],
             series(row["capability"]),
-            row["memory"] * 10**9,
+            row["memory"],
+            int(_GIB_SEEN_BY_TORCH[name] * 2**30),
             row["bf16"],
             row.get("fp8"),
             row["bandwidth"],
@@ -38,7 +53,7 @@ def find_gpu(name: str) -> GPU:
     """The GPU that a user named, such as `h100` or `H100-SXM`."""
     gpu = match_gpu(name)
     # "a100-40gb" must not pass for the 80 GB card.
-    if gpu is None or any(word.endswith("gb") and word != f"{gpu.memory_bytes // 10**9}gb" for word in _words(name)):
+    if gpu is None or any(word.endswith("gb") and word != f"{gpu.gb_as_sold}gb" for word in _words(name)):
         raise ComposerExtError(
             f"There are no figures for the GPU `{name}`.",
             f"The known GPUs are {', '.join(known_gpus())}.",

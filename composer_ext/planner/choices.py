@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, get_args
 
@@ -56,6 +56,8 @@ class Choices:
         adjustable = sharding is not None and sharding.adjustable
         self._chooses_units = adjustable and options.fsdp_units is None
         self._chooses_reshard = adjustable and options.fsdp_reshard is None
+        modules = [name for name, _ in model.named_modules()]
+        self._matches = cache(lambda glob: match_globs([glob], modules, "fsdp_units"))
         self._given_units = {} if self._chooses_units else self.units(options)
 
     def units(self, options: Options) -> dict[str, bool]:
@@ -98,6 +100,15 @@ class Choices:
         choices = [Choice(recompute, layout) for recompute in self._recomputes(index) for layout in self.layouts(index)]
         # A unit inside a checkpoint is gathered a third time, out of turn, so the planner does not add one there.
         return [c for c in choices if not self._chooses_units or not _unit_in_checkpoint(block, c)]
+
+    def chosen(self, choice: Choice) -> Hashable:
+        """The part of a choice that is the planner's to make."""
+        return (
+            choice.recompute.parts if "targets" not in self._given else None,
+            choice.recompute.keep if "keep" not in self._given else None,
+            choice.layout.units if self._chooses_units else None,
+            choice.layout.reshards if self._chooses_reshard else None,
+        )
 
     def settings(self, choices: Sequence[Choice], share: float | None) -> dict[str, Any]:
         """What has to be added to the given settings."""
@@ -151,9 +162,7 @@ class Choices:
 
     def _globs(self, units: list[str]) -> list[str]:
         """A short list that matches these modules and no other."""
-        modules = [name for name, _ in self._model.named_modules()]
-        matches = cache(lambda glob: match_globs([glob], modules, "fsdp_units"))
-        wanted, left, globs = {*units}, {*units}, []
+        matches, wanted, left, globs = self._matches, {*units}, {*units}, []
         for unit in units:
             if unit in left:
                 short = short_name(unit)

@@ -12,7 +12,7 @@ from composer_ext.planner.recorder import Recorder
 
 aten = torch.ops.aten
 
-_CASTS = (torch.ops.prims.convert_element_type, aten.clone)
+_CASTS = (tracing.COMPILED_CAST, aten.clone)
 _CONSUMERS = (aten.sum, aten.mean, aten.var_mean, aten.amax, aten.max, aten.cat)
 
 
@@ -48,27 +48,21 @@ class _Runner(Interpreter):
             self.recorder.fused = False
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        """The wrappers that replay a random operation can't run under a dispatch mode, and fake tensors need none."""
-        match getattr(target, "__name__", ""):
-            case "run_and_save_rng_state":
-                return torch.empty(0), args[0](*args[1:], **kwargs)
-            case "run_with_rng_state":
-                return args[1](*args[2:], **kwargs)
-        return target(*args, **kwargs)
+        return tracing.call_without_rng_state(target, args, kwargs)
 
 
 def _elementwise(node: Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or _operation(node) in _CASTS
+    operator = tracing.as_operator(node.target)
+    return operator is not None and (torch.Tag.pointwise in operator.tags or operator.overloadpacket in _CASTS)
 
 
 def _read_only_by_fusable(node: Node) -> bool:
-    return all(
-        _read_only_by_fusable(user)
-        if getattr(user.target, "is_view", False)
-        else _elementwise(user) or _operation(user) in _CONSUMERS
-        for user in node.users
-    )
+    return all(map(_fuses_its_input, node.users))
 
 
-def _operation(node: Node) -> Any:
-    return getattr(node.target, "overloadpacket", None)
+def _fuses_its_input(node: Node) -> bool:
+    if (operator := tracing.as_operator(node.target)) is None:
+        return False
+    if operator.is_view:
+        return _read_only_by_fusable(node)
+    return _elementwise(node) or operator.overloadpacket in _CONSUMERS

@@ -1,7 +1,7 @@
 """Trace, price, solve, and confirm the answer by a trace of the whole model."""
 
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from composer_ext.planner.chain import NANOSECONDS, Chain, Entry, Link
 from composer_ext.planner.choices import Choice, Choices, Recompute, checkpoint_settings
 from composer_ext.planner.estimate import Estimate, Estimator
 from composer_ext.planner.fakes import untraceable
-from composer_ext.planner.solver import least_budget, path_cost, path_peak, solve
+from composer_ext.planner.search import UNLIMITED, Candidate, Search
 from composer_ext.planner.timeline import ROOT, Mark, Timeline, Work, inside, stretches
 from composer_ext.planner.tracer import Tracer
 from composer_ext.planner.workload import Workload
@@ -48,40 +48,63 @@ class Planner:
         self._layouts = [available.layouts(index) for index in range(len(names))]
         by_block = zip(names, self._layouts, strict=True)
         self._marked = {name + unit for name, layouts in by_block for layout in layouts for unit in layout.units}
+        self._unplanned_units = {
+            name + unit: layouts[0].reshards
+            for name, layouts in zip(names, self._layouts, strict=True)
+            for unit in layouts[0].units
+        }
         self._timelines: dict[Hashable, Any] = {}
         self._eager = self._with({"targets": "none"}).updated({"compile": False})
-        self._plain = self._whole(self._eager)
+        self._plain = self._whole(self._eager, self._unplanned_units)
         starts = [item.name for item in self._plain if isinstance(item, Mark) and item.event == "forward_start"]
         if [name for name in starts if name in tracer.blocks] != names:
             raise untraceable("Its blocks do not run once each, in order.")
         self._estimator = Estimator(job, options, tracer, self._plain)
 
     def plan(self, budget: int) -> Plan:
-        """The fastest plan whose peak and reserve fit `budget`."""
+        """The simplest plan that fits `budget` with its reserve, of those within 1% of the fastest that does."""
         allowed = limit = self.job.hardware.without_reserve(budget)
-        chains, solving = self.chains, 0.0
+        if (plan := self._plan_without_recompute(allowed)) and plan.estimate.peak <= allowed:
+            return plan
+        search = self.search
         while True:
             started = time.perf_counter()
-            found = self._solve(limit)
-            least = found is None
-            share, path = found or self._solve(self.least()) or (None, [])
-            solving += time.perf_counter() - started
-            choices = [self._choices[i][chains[share].entries[i + 1][edge]] for i, edge in enumerate(path[1:-1])]
-            settings = self._available.settings(choices, share)
-            estimate = self.estimate(self.options.with_defaults(settings))
-            if estimate.peak <= allowed:
-                return Plan(settings, estimate, self._rows(chains[share], path, choices), solving)
-            if least:
-                raise over_budget(self.job, self.options, budget, estimate)
+            least = search.least()
+            fastest = search.fastest(max(limit, least))
+            assert fastest is not None
+            chosen = search.simplest(max(limit, least), fastest) or fastest
+            plan = self._confirmed(search, chosen, time.perf_counter() - started)
+            if plan.estimate.peak <= allowed:
+                return plan
+            if limit <= least:
+                raise over_budget(self.job, self.options, budget, plan.estimate)
             # The stages' sum was short of the whole trace. Ask again for that much less.
-            limit = path_peak(chains[share].stages, path) - (estimate.peak - allowed)
+            limit = chosen.peak - (plan.estimate.peak - allowed)
+
+    def _plan_without_recompute(self, limit: int) -> Plan | None:
+        """Recomputing never saves time. So if the best sharding without it fits, no way to recompute need be traced."""
+        menus = [[choice for choice in choices if not choice.recompute.parts] for choices in self._choices]
+        if not all(menus):
+            return None
+        search = self._search(menus, self._available.shares()[:1])
+        started = time.perf_counter()
+        fastest = search.fastest(UNLIMITED)
+        chosen = fastest and search.simplest(limit, fastest)
+        if chosen is None or "fsdp_units" in search.settings(chosen):  # A little recompute may be simpler than those.
+            return None
+        return self._confirmed(search, chosen, time.perf_counter() - started)
+
+    def _confirmed(self, search: Search, candidate: Candidate, solve_seconds: float) -> Plan:
+        settings = search.settings(candidate)
+        rows = self._rows(search.chains[candidate.share], candidate.path, candidate.choices)
+        return Plan(settings, self.estimate(self.options.with_defaults(settings)), rows, solve_seconds)
 
     def estimate(self, options: Options) -> Estimate:
         """From a trace of the whole model under exactly these options."""
         units = self._available.units(options)
-        estimate = self._estimator.estimate(self._whole(options), units)
+        estimate = self._estimator.estimate(self._whole(options, units), units)
         if options.fp8.abilities.is_fp8 and (options.fp8.start != "0ba" or options.fp8.stop):
-            without_fp8 = self._estimator.estimate(self._whole(options, in_fp8=False), units)
+            without_fp8 = self._estimator.estimate(self._whole(options, units, in_fp8=False), units)
             if without_fp8.peak > estimate.peak:  # The steps outside the schedule must fit too.
                 return replace(estimate, by_kind=without_fp8.by_kind)
         return estimate
@@ -91,51 +114,43 @@ class Planner:
         return self.estimate(self._with({"targets": targets}))
 
     def least(self) -> int:
-        return min(least_budget(chain.stages) for chain in self.chains.values())
+        return self.search.least()
 
     def frontier(self, points: int) -> list[tuple[int, float]]:
-        """The peak and step time of the best plans, from the least memory to where more stops helping."""
-        least, plain = self.least(), self._estimator.compute_seconds(self._plain)
-        share, path = self._solve(2**60) or (None, [])
-        most = path_peak(self.chains[share].stages, path)
-        found = filter(None, (self._solve(least + (most - least) * step // (points - 1)) for step in range(points)))
-        paths = [(self.chains[share].stages, path) for share, path in found]
-        return sorted({(path_peak(*path), plain + path_cost(*path) / NANOSECONDS) for path in paths})
+        """The peak and step time of the fastest plans, from the least memory to where more stops helping."""
+        least, roomy = self.least(), self.search.fastest(UNLIMITED)
+        assert roomy is not None
+        limits = (least + (roomy.peak - least) * step // (points - 1) for step in range(points))
+        return sorted({(found.peak, found.seconds) for found in map(self.search.fastest, limits) if found})
 
     @cached_property
-    def chains(self) -> dict[float | None, Chain]:
-        """The solver's problem for each value of activation_memory_budget, which all blocks share."""
-        reshards = {
-            name + unit: layouts[0].reshards
-            for name, layouts in zip(self._names, self._layouts, strict=True)
-            for unit in layouts[0].units
-        }
-        units = self._estimator.weights.units(reshards)
+    def search(self) -> Search:
+        """Among all choices."""
+        runnable = {first: [c for c in self._choices[first] if self._runs(first, c)] for first in {*self._firsts}}
+        return self._search([runnable[first] for first in self._firsts], self._available.shares())
+
+    def _search(self, menus: list[list[Choice]], shares: list[float | None]) -> Search:
+        """All blocks share one value of activation_memory_budget, so each value is a problem of its own."""
+        units = self._estimator.weights.units(self._unplanned_units)
         head, *blocks, tail = stretches(self._plain, self._names)
         ends = [Link([entry], entry, *stretch) for stretch in (head, tail) for entry in [Entry(*stretch, units)]]
-        # Blocks that did the same work and have the same menu are traced and priced once.
-        kinds = [self._kind(index, stretch[0]) for index, stretch in enumerate(blocks)]
-        firsts = [kinds.index(kind) for kind in kinds]
         plain = {
-            index: self._entry(index, Choice(Recompute(), self._layouts[index][0]), self._eager) for index in {*firsts}
+            first: self._entry(first, Choice(Recompute(), self._layouts[first][0]), self._eager)
+            for first in {*self._firsts}
         }
-        for index in plain:
-            runnable = [choice for choice in self._choices[index] if self._runs(index, choice)]
-            self._choices = [
-                runnable if first == index else own for first, own in zip(firsts, self._choices, strict=True)
-            ]
         chains = {}
-        for share in self._available.shares():
-            entries = {index: self._entries(index, share) for index in plain}
-            links = [
-                Link(entries[first], plain[first], *stretch) for first, stretch in zip(firsts, blocks, strict=True)
-            ]
+        for share in shares:
+            entries = {i: [self._entry(i, choice, self._only(i, choice, share)) for choice in menus[i]] for i in plain}
+            links = [Link(entries[i], plain[i], *stretch) for i, stretch in zip(self._firsts, blocks, strict=True)]
             chains[share] = Chain(self._estimator, [ends[0], *links, ends[1]], units)
-        return chains
+        return Search(self._available, menus, chains, self._estimator.compute_seconds(self._plain))
 
-    def _solve(self, limit: int) -> tuple[float | None, list[int]] | None:
-        paths = [(share, path) for share, chain in self.chains.items() if (path := solve(chain.stages, limit))]
-        return min(paths, key=lambda item: path_cost(self.chains[item[0]].stages, item[1]), default=None)
+    @cached_property
+    def _firsts(self) -> list[int]:
+        """For each block, the first that did the same work and has the same choices. Only that one is traced."""
+        _, *blocks, _ = stretches(self._plain, self._names)
+        kinds = [self._kind(index, forward) for index, (forward, _) in enumerate(blocks)]
+        return [kinds.index(kind) for kind in kinds]
 
     def _kind(self, index: int, forward: Timeline) -> Hashable:
         block = self._tracer.blocks[self._names[index]]
@@ -156,9 +171,6 @@ class Planner:
     def _only(self, index: int, choice: Choice, share: float | None) -> Options:
         return self._with(checkpoint_settings({index: choice.recompute}, len(self._names), share))
 
-    def _entries(self, index: int, share: float | None) -> list[Entry]:
-        return [self._entry(index, choice, self._only(index, choice, share)) for choice in self._choices[index]]
-
     def _entry(self, index: int, choice: Choice, options: Options) -> Entry:
         name = self._names[index]
         if (key := (name, _traced_part(options))) not in self._timelines:
@@ -170,9 +182,10 @@ class Planner:
         forward, backward = self._timelines[key]
         return Entry(forward, backward, units, self._layouts[index].index(choice.layout))
 
-    def _whole(self, options: Options, in_fp8: bool = True) -> Timeline:
-        if (key := (in_fp8, _traced_part(options))) not in self._timelines:
-            self._timelines[key] = self._tracer.whole(options, self._marked, in_fp8)
+    def _whole(self, options: Options, units: Iterable[str], in_fp8: bool = True) -> Timeline:
+        inner = tuple(unit for unit in units if unit not in self._tracer.blocks)
+        if (key := (in_fp8, inner, _traced_part(options))) not in self._timelines:
+            self._timelines[key] = self._tracer.whole(options, inner, in_fp8)
         return self._timelines[key]
 
     def _with(self, checkpoint: dict[str, Any]) -> Options:
@@ -192,5 +205,5 @@ class Planner:
 
 
 def _traced_part(options: Options) -> Hashable:
-    """Sharding is not traced, so plans that differ only there share a timeline."""
+    """Sharding is not traced, only marked, so plans that differ in nothing but resharding share a timeline."""
     return options.checkpoint.model_dump_json(), options.compile_keywords is None

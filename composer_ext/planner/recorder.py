@@ -1,6 +1,5 @@
 """Follow fake tensors through torch's dispatcher: which storages are alive, and how long each operation would take."""
 
-import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -8,16 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import flop_registry
 from torch.utils.hooks import RemovableHandle
 
 from composer_ext.compat.tracing import (
-    CPU_ATTENTION,
-    FP8_MATMUL,
     READ_NUMBER,
+    CompilableMode,
     DataDependentOutputException,
     FakeTensor,
-    TorchDispatchMode,
+    count_flops,
     is_view,
     tree_flatten,
     tree_unflatten,
@@ -33,7 +30,7 @@ _MAY_COPY = (aten.to, aten.contiguous, aten.reshape, aten.flatten)
 _ALLOCATORS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(CompilableMode):
     """Builds a timeline from what runs while it is entered."""
 
     # Of the work since the last mark.
@@ -52,10 +49,6 @@ class Recorder(TorchDispatchMode):
         self._kinds = {id(storage): WEIGHTS for storage in _storages(weights)}
         self._releases: dict[int, Callable[[], Any]] = {}
         self._begin_work()
-
-    @classmethod
-    def is_infra_mode(cls) -> bool:
-        return True  # Under any other mode torch.compile silently runs eagerly.
 
     def mark(self, event: Event, name: str) -> None:
         self.flush()
@@ -125,7 +118,7 @@ class Recorder(TorchDispatchMode):
         if not in_place and sum(self._net.values()) > sum(self._peak):
             self._peak = tuple(self._net.values())
         if not self.fused and func.overloadpacket not in _ALLOCATORS and (fresh or writes_in_place(func)):
-            count = _count_flops(func.overloadpacket, args, kwargs, result)
+            count = count_flops(func.overloadpacket, args, kwargs, result)
             moved = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in (*inputs, *outputs))
             self._flops += count
             self._seconds += self._hardware.seconds(count, moved, inputs[0].element_size() if inputs else 4)
@@ -151,16 +144,6 @@ def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
 
 def _storages(tensors: Iterable[Tensor]) -> Iterator[torch.UntypedStorage]:
     return (tensor.untyped_storage() for tensor in tensors)
-
-
-def _count_flops(operation: Any, args: Any, kwargs: Any, result: Any) -> int:
-    if operation is FP8_MATMUL:
-        return 2 * math.prod(args[0].shape) * args[1].shape[1]
-    # torch has a formula for CUDA's attention only, and that takes no account of a causal mask.
-    if (formula := flop_registry.get(CPU_ATTENTION.get(operation, operation))) is None:
-        return 0
-    causal = operation in CPU_ATTENTION and any(value is True for value in (*args, kwargs.get("is_causal")))
-    return formula(*args, **kwargs, out_val=result) // (2 if causal else 1)
 
 
 class _OnGradient(torch.autograd.Function):

@@ -18,13 +18,12 @@ from composer_ext.planner.workload import Workload
 def describe(job: Workload) -> str:
     ranks = f"{job.world_size} × {job.hardware.title}"
     if job.sharding:
-        ranks += f", each copy sharded over {job.shards}"
+        ranks += f", each replica sharded over {job.shards}"
     elif job.world_size > 1:
         ranks += ", not sharded (DDP)"
     samples, length = job.batch["input_ids"].shape
-    return (
-        f"{ranks}; {job.microbatches} microbatch{'es' * (job.microbatches > 1)} of {samples} × {length} tokens a step"
-    )
+    microbatches = "1 microbatch" if job.microbatches == 1 else f"{job.microbatches} microbatches"
+    return f"{ranks}; {microbatches} of {samples} × {length} tokens a step"
 
 
 def as_yaml(settings: Mapping[str, Any]) -> str:
@@ -91,7 +90,7 @@ def plot(
     figure = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
     peaks, seconds = zip(*frontier, strict=True)
-    axes.plot([*map(needed, peaks)], seconds, ".-", color="0.55", label="the best plan for each budget")
+    axes.plot([*map(needed, peaks)], seconds, ".-", color="0.55", label="the fastest plan for each budget")
     for (label, estimate), marker, size in zip(marked.items(), "*s^", (18, 8, 9), strict=True):
         axes.plot(needed(estimate.peak), estimate.step_seconds, marker, markersize=size, label=label)
     axes.axvline(budget / scale, color="C3", linestyle="--", label=f"budget, {format_size(budget)}")

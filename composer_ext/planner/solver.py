@@ -19,6 +19,10 @@ _PRICES_A_ROUND, _ROUNDS = 12, 5
 _BEST_PRICE = -_PRICES_A_ROUND // 2
 
 
+EXCLUDED = -1
+"""The kind of an edge that a path must not take."""
+
+
 class Stage(NamedTuple):
     """Parallel arrays, one entry an edge. An edge can follow one whose `after` state is its `before` state."""
 
@@ -51,6 +55,18 @@ def solve(stages: Sequence[Stage], budget: int) -> list[int] | None:
     good = search.run(beam=_BEAM)
     assert good is not None  # Every label that the beam holds can be completed.
     return search.run(below=path_cost(stages, good)) or good
+
+
+class Runs:
+    """Finds paths that consist of few runs. A run is a stretch of stages whose edges are of one kind."""
+
+    def __init__(self, stages: Sequence[Stage], budget: int) -> None:
+        needs = _least_needs(stages)
+        self._search = _Search(stages, budget, needs) if needs[0].min() <= budget else None
+
+    def cheapest(self, kinds: Sequence[Integers], most: int, below: float) -> list[int] | None:
+        """The cheapest path that fits, has at most `most` runs and costs less than `below`. `kinds` is by edge."""
+        return self._search.run(below=below, kinds=kinds, most_runs=most) if self._search else None
 
 
 def _least(states: Integers, values: Floats, count: int) -> Floats:
@@ -122,29 +138,42 @@ class _Search:
         priced = stage.cost[edges] + stage.kept[edges] * self.prices[_BEST_PRICE]
         return edges[earlier[stage.before[edges]] + priced - later[stage.after[edges]] < slack]
 
-    def run(self, beam: int | None = None, below: float = np.inf) -> list[int] | None:
+    def run(
+        self, beam: int | None = None, below: float = np.inf, kinds: Sequence[Integers] = (), most_runs: int = 0
+    ) -> list[int] | None:
         """The cheapest path that costs less than `below`. With a `beam`, only a good one."""
         state = np.arange(self.states)
         need, cost = np.full(self.states, -(2**62)), np.zeros(self.states, np.int64)
+        kind, runs = np.full(self.states, EXCLUDED), np.zeros(self.states, np.int64)
         slack, trail = np.full(1, np.inf), []
         for index in reversed(range(len(self.stages))):
             stage = self.stages[index]
             parent, edge = _extensions(state, stage.after, self._affordable(index, slack.max()))
+            if kinds:
+                kind, runs = kinds[index][edge], runs[parent] + (kinds[index][edge] != kind[parent])
+                allowed = (kind != EXCLUDED) & (runs <= most_runs)
+                parent, edge, kind, runs = parent[allowed], edge[allowed], kind[allowed], runs[allowed]
             state, cost = stage.before[edge], cost[parent] + stage.cost[edge]
             need = np.maximum(stage.need[edge], stage.kept[edge] + need[parent])
             # The best price alone drops most labels, before they are sorted and tried at every price.
             relaxed = self.relaxed[index, :, _BEST_PRICE][state] - (self.budget - need) * self.prices[_BEST_PRICE]
             slack = below - cost - relaxed
             live = np.flatnonzero((need + self.least_kept[index][state] <= self.budget) & (slack > 0.5))
-            live = live[_undominated(state[live], need[live], cost[live], edge[live])]
+            group = state[live]
+            if kinds:  # Only labels that can go on in the same ways may be compared.
+                group = (group * (kind.max(initial=0) + 1) + kind[live]) * (most_runs + 1) + runs[live]
+                group = np.unique(group, return_inverse=True)[1]
+            live = live[_undominated(group, need[live], cost[live], edge[live])]
             bound = cost[live] + self._bound(index, state[live], self.budget - need[live])
             # Costs are whole numbers, so half a unit absorbs the bound's rounding.
             live = live[np.argsort(bound, kind="stable")[:beam] if beam else bound < below - 0.5]
             if not len(live):
                 return None
             state, need, cost, slack = state[live], need[live], cost[live], slack[live]
+            if kinds:
+                kind, runs = kind[live], runs[live]
             trail.append((parent[live], edge[live]))
-        label, path = int(cost.argmin()), []
+        label, path = int(np.lexsort((need, cost))[0]), []
         for parent, edge in reversed(trail):
             path.append(int(edge[label]))
             label = int(parent[label])

@@ -8,7 +8,7 @@ import torch
 from composer_ext.console import notice
 from composer_ext.core.fp8.abilities import BACKENDS
 from composer_ext.core.options import Options
-from composer_ext.core.sizes import parse_size
+from composer_ext.core.sizes import format_size, parse_size
 from composer_ext.environment.gpus import GPU, find_gpu, match_gpu
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.optim.build import build_optimizer
@@ -103,7 +103,11 @@ def _runnable(options: Options, gpu: GPU | None) -> Options:
 
 def _budget(text: str, gpu: GPU | None, ranks_per_node: int) -> int:
     if text == "auto":
-        return gpu.memory_bytes - machine.OUTSIDE_TORCH if gpu else machine.available_memory(False, ranks_per_node)
-    if gpu and parse_size(text) > gpu.memory_bytes * 2**30 / 10**9:
-        warn(f"The budget of {text} is more than the {gpu.title} has.", id="budget-above-memory")
+        return machine.available_on(gpu) if gpu else machine.available_memory(False, ranks_per_node)
+    if gpu and parse_size(text) > gpu.memory_bytes:
+        warn(
+            f"The budget of {text} is more than the {format_size(gpu.memory_bytes)} that torch sees on the {gpu.title}. "
+            f"`auto` gives {format_size(machine.available_on(gpu))}.",
+            id="budget-above-memory",
+        )
     return parse_size(text)

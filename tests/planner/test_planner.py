@@ -84,7 +84,7 @@ def test_an_impossible_budget_names_one_that_fits_and_what_to_change(sharded):
 def test_the_whole_trace_overrules_stages_that_promise_too_much():
     planner = tiny_planner(Tiny(dropout=0))
     budget = budget_at(planner, 0.5)
-    chain = planner.chains[None]
+    chain = planner.search.chains[None]
     chain.stages[:] = [stage._replace(need=stage.need - 150_000) for stage in chain.stages]
     assert CPU.with_reserve(planner.plan(budget).estimate.peak) <= budget
 
