@@ -15,12 +15,12 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # As the train command does,
 
 import torch
 from composer import Callback, Logger, State, Trainer
+from composer_ext.core.cpu_matmul import with_onednn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 from turns import print_table
 
 from composer_ext import FP8Checkpointing
-from composer_ext.core.cpu_matmul import with_onednn
 from composer_ext.optim.build import build_optimizer
 from composer_ext.optim.options import OptimizerConfig
 from composer_ext.train.config.model import MPTConfig

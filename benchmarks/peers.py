@@ -20,12 +20,11 @@ from pathlib import Path
 
 import numpy
 import torch
+from composer_ext.core.cpu_matmul import onednn_is_faster, onednn_matmul
 from streaming import MDSWriter
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 from turns import LOG_EVERY_STEP, Run, our_command, print_table, spread
-
-from composer_ext.core.cpu_matmul import onednn_is_faster, onednn_matmul
 
 HERE = Path(__file__).resolve().parent
 WIDTH, VOCABULARY = 768, 50368

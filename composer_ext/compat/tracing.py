@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from torch.utils.flop_counter import flop_registry
 
@@ -24,6 +25,7 @@ __all__ = [
     "tree_flatten",
     "tree_map_only",
     "tree_unflatten",
+    "without_dispatch_modes",
 ]
 
 aten = torch.ops.aten

@@ -13,8 +13,10 @@ from torch.nn import functional
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from composer_ext.compat.tracing import tree_map_only
+from composer_ext.compat.tracing import tree_flatten, tree_map_only, without_dispatch_modes
 from composer_ext.errors import ComposerExtError
+
+_MOST_POSITIONS = 2**20
 
 
 def storageless_copy(
@@ -82,6 +84,31 @@ AS_ON_CUDA: dict[Any, Callable[..., Tensor]] = {
 
 class AsOnCuda(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == Tensor.is_cpu.__get__:  # type: ignore[attr-defined]
-            return False  # The model must not take its shortcuts for a CPU.
         return AS_ON_CUDA.get(func, func)(*args, **(kwargs or {}))
+
+
+class RealPositions(TorchFunctionMode):
+    """Gives real values to `torch.arange`'s integers, and to the small integer tensors that follow from them alone.
+
+    transformers 5 looks for packed sequences in the positions. In fake ones it can't, so it builds a mask and repeats
+    keys and values for it, which the real run does not.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._real: set[Tensor] = set()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        inputs = {leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, Tensor)}
+        known = inputs <= self._real if inputs else func is torch.arange
+        if known and isinstance(result, Tensor) and _could_be_positions(result):
+            with without_dispatch_modes():
+                result = func(*args, **kwargs)
+            self._real.add(result)
+        return result
+
+
+def _could_be_positions(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.int64, torch.bool) and tensor.dim() <= 2 and tensor.numel() <= _MOST_POSITIONS

@@ -17,7 +17,7 @@ from composer_ext.core.options import Options
 from composer_ext.core.transform import transform
 from composer_ext.errors import ComposerExtError
 from composer_ext.planner.compiled import tracing_backend
-from composer_ext.planner.fakes import AsOnCuda, storageless_copy, untraceable
+from composer_ext.planner.fakes import AsOnCuda, RealPositions, storageless_copy, untraceable
 from composer_ext.planner.recorder import Recorder
 from composer_ext.planner.timeline import ROOT, Mark, Timeline, between, with_offload
 from composer_ext.planner.workload import Workload
@@ -151,17 +151,18 @@ class Tracer:
                 if parameter.requires_grad:
                     stack.enter_context(recorder.watch_gradient(parameter, name))
             with self._faked(), torch.enable_grad(), recorder:
-                if self._job.hardware.cuda:
-                    stack.enter_context(self._as_on_cuda(compiled=keywords is not None))
+                stack.enter_context(self._function_modes(compiled=keywords is not None))
                 yield recorder, stack
 
     @contextmanager
-    def _as_on_cuda(self, compiled: bool) -> Iterator[None]:
-        """A function mode would break a compiled block's graph, so there it is left off from the first block on."""
-        with ExitStack() as hooks, ExitStack() as mode:
-            mode.enter_context(AsOnCuda())
-            for block in self.blocks.values() if compiled else ():
-                hooks.enter_context(block.register_forward_pre_hook(lambda *_: mode.close()))
+    def _function_modes(self, compiled: bool) -> Iterator[None]:
+        """A function mode would break a compiled block's graph, so there all are left off from the first block on."""
+        with ExitStack() as throughout, ExitStack() as before_blocks:
+            if self._job.hardware.cuda:
+                (before_blocks if compiled else throughout).enter_context(AsOnCuda())
+            before_blocks.enter_context(RealPositions())
+            for block in self.blocks.values():
+                throughout.enter_context(block.register_forward_pre_hook(lambda *_: before_blocks.close()))
             yield
 
     def _autocast(self) -> torch.autocast:

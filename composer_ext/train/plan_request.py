@@ -106,7 +106,7 @@ def _budget(text: str, gpu: GPU | None, ranks_per_node: int) -> int:
         return machine.available_on(gpu) if gpu else machine.available_memory(False, ranks_per_node)
     if gpu and parse_size(text) > gpu.memory_bytes:
         warn(
-            f"The budget of {text} is more than the {format_size(gpu.memory_bytes)} that torch sees on the {gpu.title}. "
+            f"The budget of {text} is more than the {format_size(gpu.memory_bytes)} that the {gpu.title} has. "
             f"`auto` gives {format_size(machine.available_on(gpu))}.",
             id="budget-above-memory",
         )

@@ -1,8 +1,12 @@
 """Two independent ways to solve what the planner's solver solves."""
 
+from itertools import groupby, product
+
 import numpy as np
 from scipy.optimize import LinearConstraint, milp
 from scipy.sparse import block_array, csr_array
+
+from composer_ext.planner.solver import Stage
 
 
 def brute_force(stages, budget):
@@ -17,6 +21,16 @@ def brute_force(stages, budget):
                 yield from (cost + rest for rest in costs(index + 1, after, kept + keeps))
 
     return min(costs(0, None, 0), default=None)
+
+
+def brute_force_in_runs(stages, budget, kinds, most):
+    """The same among paths that take no excluded edge and change their kind fewer than `most` times."""
+    costs = []
+    for path in product(*(np.flatnonzero(kind >= 0).tolist() for kind in kinds)):
+        if len(list(groupby(kind[edge] for kind, edge in zip(kinds, path, strict=True)))) <= most:
+            alone = [Stage(*(column[[edge]] for column in stage)) for stage, edge in zip(stages, path, strict=True)]
+            costs.append(brute_force(alone, budget))
+    return min((cost for cost in costs if cost is not None), default=None)
 
 
 def highs(stages, budget, seconds=60):

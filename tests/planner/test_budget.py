@@ -10,12 +10,14 @@ from composer.utils import FSDPConfig
 from composer.utils.parallelism import FSDP2Config
 from torch.utils.data import DataLoader
 
-from composer_ext import ComposerExtError, FP8Checkpointing
+from composer_ext import FP8Checkpointing
 from composer_ext.algorithm import budget as budget_module
-from composer_ext.errors import ComposerExtWarning
+from composer_ext.environment.gpus import find_gpu
 from composer_ext.planner import machine
+from composer_ext.planner.workload import FSDPSetup
 from composer_ext.train.build import build_trainer
 from tests import tiny
+from tests.expect import raises, warns
 from tests.planner.runs import COMPILED, EMULATED, EVERY_MICROBATCH, FSDP, measure, measure_each, measure_trainer, small
 from tests.ranks import run_ranks
 
@@ -54,14 +56,15 @@ def test_two_ranks_get_one_plan_and_its_predicted_peak():
 
 
 def refusal():
-    with pytest.raises(ComposerExtError) as caught:
+    with raises("over-budget") as caught:
         build_trainer(small(FSDP, f"{BUDGET}=1MiB"))
-    return caught.value.problem
+    return str(caught.value)
 
 
 @pytest.mark.slow
 def test_an_impossible_budget_stops_every_rank():
-    assert all("No plan fits" in problem for problem in run_ranks(2, refusal))
+    first, second = run_ranks(2, refusal)
+    assert first == second
 
 
 def test_a_budget_changes_no_bit_and_logs_the_peaks(capsys):
@@ -94,10 +97,60 @@ def test_a_resume_keeps_the_plan_until_it_no_longer_applies(tmp_path, monkeypatc
     assert (
         run(2**30, "max_duration=3ba", "device_train_microbatch_size=2")["settings"]["checkpoint"]["targets"] == "none"
     )
-    assert "replaced, because this has changed: the microbatch" in capsys.readouterr().err
+    assert "the microbatch" in capsys.readouterr().err
     monkeypatch.setattr(budget_module, "FORMAT_VERSION", 0)
-    with pytest.raises(ComposerExtError, match="later composer-ext"):
+    with raises("newer-format"):
         run(2**30, "max_duration=4ba")
+
+
+# As the first release stored them. Never write these again.
+FORMAT_1_OPTIONS = (
+    '{"blocks": null, "budget": "1GiB", "checkpoint": {"activation_memory_budget": null, "keep": "nothing", '
+    '"offload": false, "reentrant": false, "targets": "all"}, "compile": "auto", "fp8": {"all_gather": false, '
+    '"backend": "none", "bf16_blocks": "none", "cache_weights": false, "exclude": [], "fallback": null, '
+    '"recipe": "tensorwise", "start": "0ba", "stop": null}, "fsdp_reshard": null, "fsdp_units": null}'
+)
+FORMAT_1_SHARDING = (
+    "Sharding(copies=1, shards=8, reshards=True, gather_dtype=torch.bfloat16, reduce_dtype=torch.float32, "
+    "holds_gradients=True, adjustable=True, fsdp2=True)"
+)
+
+
+def format_1_plan(options):
+    return {
+        "format_version": 1,
+        "made_for": {
+            "fp8_ckpt": options,
+            "the microbatch": [512, 2],
+            "the ranks": ["CPU", 1, "None", False],
+            "the optimizer": ["DecoupledAdamW"],
+        },
+        "settings": {"checkpoint": {"targets": {"ffn": "range-1-2"}}},
+        "peak_bytes": 6_000_000,
+    }
+
+
+def test_a_plan_of_format_1_is_taken_over_whatever_options_were_added_since():
+    trainer = build_trainer(small(f"{BUDGET}=1GiB", "max_duration=1ba"))
+    algorithm, fresh = trainer.state.algorithms[-1], stored(trainer)
+    algorithm.budget.restore(json.dumps(format_1_plan(FORMAT_1_OPTIONS.replace('"start": "0ba"', '"start": "1ba"'))))
+    assert stored(trainer) == fresh
+
+    fewer_keys = FORMAT_1_OPTIONS.replace('"all_gather": false, ', "").replace('"blocks": null, ', "")
+    for options in (fewer_keys, FORMAT_1_OPTIONS):
+        algorithm.budget.restore(json.dumps(format_1_plan(options)))
+        assert stored(trainer)["made_for"]["fp8_ckpt"] == options
+    trainer.fit()
+    trainer.close()
+    assert [(region.block_index, region.part) for region in algorithm.applied.regions] == [(1, "ffn")]
+    assert budget_module._as_stored(FSDPSetup(1, 8, True, torch.bfloat16, torch.float32, True)) == FORMAT_1_SHARDING
+
+
+def test_auto_on_a_gpu_leaves_room_for_what_torch_does_not_allocate(monkeypatch):
+    h100 = find_gpu("h100")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (h100.memory_bytes - 11 * 2**30, h100.memory_bytes))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 10 * 2**30)
+    assert machine.available_memory(True, 8) == machine.available_on(h100) == 76 * 2**30
 
 
 def own_trainer(budget, **keywords):
@@ -123,7 +176,7 @@ def test_another_trainer_plans_at_its_first_microbatch_and_resumes_without_plann
 def test_a_microbatch_that_outgrows_the_plan_gives_a_warning():
     batches = [tiny.tokens(4, 16), tiny.tokens(4, 32)]
     trainer = own_trainer("1GiB", train_dataloader=DataLoader(batches, batch_size=None), max_duration="2ba")
-    with pytest.warns(ComposerExtWarning, match="larger than the first"):
+    with warns("microbatch-grew"):
         trainer.fit()
     trainer.close()
 
@@ -134,7 +187,7 @@ def test_automatic_microbatching_is_refused():
             state.auto_microbatching = True  # Composer allows `auto` only on a GPU.
             super().apply(event, state, logger)
 
-    with pytest.raises(ComposerExtError, match="--microbatch fastest"):
+    with raises("budget-with-auto-microbatch"):
         tiny.trainer([Automatic(fp8={"backend": "none"}, budget="1GiB", check=False)])
 
 

@@ -38,7 +38,7 @@ def test_pasting_the_printed_plan_gives_the_same_peak(capsys, tmp_path):
 
 def test_a_hugging_face_model_on_te_with_no_gpu_named(capsys, tmp_path):
     output = plan(capsys, *SMALL, *llama(tmp_path), "algorithms.fp8_ckpt.fp8.backend=te", "--json")
-    assert "Planning for an H100" in output.err
+    assert "[gpu-assumed]" in output.err
     assert json.loads(output.out)["fp8_ckpt"]["checkpoint"] == {"targets": "none"}
 
 
@@ -46,18 +46,18 @@ def test_the_largest_microbatch(capsys):
     arguments = [*SMALL, "model.n_layers=2", "global_train_batch_size=4", "--budget", "2.75MiB", "--json"]
     size = json.loads(plan(capsys, *arguments, "--microbatch", "largest").out)["device_train_microbatch_size"]
     assert 1 < size < 4
-    assert "least that would fit" in plan(capsys, *arguments, f"device_train_microbatch_size={size + 1}", status=1).err
+    assert "[over-budget]" in plan(capsys, *arguments, f"device_train_microbatch_size={size + 1}", status=1).err
 
 
 @pytest.mark.parametrize(
     ("arguments", "status", "words"),
     [
-        (["--budget", "70"], 2, "no unit"),
-        (["algorithms.fp8_ckpt.budget=70"], 1, "no unit"),
-        (["--gpu", "h1000"], 2, "Did you mean `h100`"),
+        (["--budget", "70"], 2, "[size-invalid]"),
+        (["algorithms.fp8_ckpt.budget=70"], 1, "fp8_ckpt.budget"),
+        (["--gpu", "h1000"], 2, "[gpu-unknown]"),
         (["--plot", "plan.docx"], 2, ".png"),
-        (["--world-size", "3"], 1, "does not divide"),
-        (["algorithms.fp8_ckpt.fp8.fallback=null", "--gpu", "a100"], 1, "backend=none"),
+        (["--world-size", "3"], 1, "global_train_batch_size"),
+        (["algorithms.fp8_ckpt.fp8.fallback=null", "--gpu", "a100"], 1, "[backend-needs-fp8-gpu]"),
     ],
 )
 def test_mistakes(capsys, arguments, status, words):

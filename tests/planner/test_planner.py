@@ -1,5 +1,6 @@
 import dataclasses
 import re
+from itertools import groupby, pairwise
 
 import pytest
 import torch
@@ -8,16 +9,21 @@ from torch import nn
 from composer_ext.core.options import Options
 from composer_ext.core.selectors import select
 from composer_ext.core.sizes import parse_size
-from composer_ext.errors import ComposerExtError
+from composer_ext.core.transform import Applied
+from composer_ext.environment.gpus import known_gpus
 from composer_ext.planner.advice import OverBudgetError
 from composer_ext.planner.hardware import CPU
 from composer_ext.planner.microbatch import find_microbatch
 from composer_ext.planner.planner import Planner
+from composer_ext.planner.search import TOLERANCE
 from composer_ext.planner.timeline import ACTIVATIONS, COPIES, GATHERED, GRADIENTS, STATE, STEP, WEIGHTS
 from composer_ext.planner.tracer import Tracer
 from composer_ext.planner.workload import FSDPSetup, Workload
+from composer_ext.train.config.load import load_config
+from composer_ext.train.plan_request import PlanRequest, prepare
+from tests.expect import raises, warns
 from tests.planner import published
-from tests.planner.runs import EVERY_MICROBATCH, FSDP, budget_at, planner_for
+from tests.planner.runs import EVERY_MICROBATCH, FSDP, budget_at, planner_for, small
 from tests.tiny import QUICK_COMPILE, Block, Tiny, tokens
 
 OPTION = "algorithms.fp8_ckpt."
@@ -55,29 +61,69 @@ def test_the_published_example_fits_with_no_recompute_and_little_waiting():
     assert all(unit.startswith("blocks.") for unit in plan.settings["fsdp_units"])
 
 
-def test_more_memory_is_never_slower_and_the_stages_add_up_to_the_whole_trace(sharded):
+def test_more_memory_is_faster_and_the_stages_add_up_to_the_whole_trace(sharded):
     budgets = [budget_at(sharded, position) for position in (0, 0.3, 0.6, 1.5)]
     plans = [sharded.plan(budget) for budget in budgets]
     times = [plan.estimate.step_seconds for plan in plans]
-    assert times == sorted(times, reverse=True)
+    assert all(roomier <= tighter * (1 + TOLERANCE) for tighter, roomier in pairwise(times))
     assert times[0] > times[-1]
     for budget, plan in zip(budgets, plans, strict=True):
         assert CPU.with_reserve(plan.estimate.peak) <= budget
         assert max(row.peak for row in plan.rows) == pytest.approx(plan.estimate.peak, rel=0.01)
 
 
-def test_no_choice_of_whole_blocks_that_fits_is_estimated_faster(sharded):
+def test_no_choice_of_whole_blocks_that_fits_is_estimated_over_1_percent_faster(sharded):
     for count in (1, 3):
         peer = sharded.estimate(sharded.options.updated({"checkpoint": {"targets": f"first-{count}"}}))
-        assert sharded.plan(CPU.with_reserve(peer.peak)).estimate.step_seconds < peer.step_seconds
+        assert sharded.plan(CPU.with_reserve(peer.peak)).estimate.step_seconds <= peer.step_seconds * 1.01
+
+
+def test_a_large_model_gets_a_plan_that_a_person_would_write():
+    config = load_config(
+        "mpt-3b", ["model.n_layers=16", "algorithms.fp8_ckpt={fp8: {backend: torchao}, compile: false}"]
+    )
+    planner, _ = prepare(config, PlanRequest(gpu="h100", world_size=8))
+    search, scattered = planner.search, 0
+    for position in (0.1, 0.5, 0.9):
+        limit = planner.job.hardware.without_reserve(budget_at(planner, position))
+        fastest = search.fastest(limit)
+        simplest = search.simplest(limit, fastest)
+        assert simplest.peak <= limit
+        assert fastest.seconds <= simplest.seconds <= 1.01 * fastest.seconds
+        assert search.settings(simplest).keys() == {"checkpoint"}
+        assert len(list(groupby(simplest.choices))) <= 2
+        scattered += len(list(groupby(fastest.choices))) > 2
+    assert scattered
+
+
+def test_a_plan_that_is_much_faster_wins_over_a_simpler_one():
+    slow_links = dataclasses.replace(CPU, link_rate=1e6)
+    sharding = FSDPSetup(1, 2, True, torch.float32, torch.float32, holds_gradients=False)
+    planner = tiny_planner(Tiny(depth=2, dropout=0), hardware=slow_links, sharding=sharding)
+    assert planner.plan(2**30).settings == {"checkpoint": {"targets": "none"}, "fsdp_reshard": "none"}
+
+
+def test_with_memory_to_spare_no_recompute_is_traced(monkeypatch):
+    traced, reroute = [], Applied.reroute
+    monkeypatch.setattr(Applied, "reroute", lambda self, options: traced.append(options) or reroute(self, options))
+    assert tiny_planner(Tiny(depth=2, dropout=0)).plan(2**30).settings == {"checkpoint": {"targets": "none"}}
+    assert [options.checkpoint.targets for options in traced] == ["none", "none"]  # The model, and one block.
+
+
+def test_budgets_are_held_against_the_memory_that_torch_sees():
+    assert all(0.85 < gpu.memory_bytes / (gpu.gb_as_sold * 2**30) < 1 for gpu in known_gpus().values())
+    config = small("model.n_layers=2")
+    assert prepare(config, PlanRequest(gpu="h100"))[1] == 76 * 2**30
+    with warns("budget-above-memory", "79.10 GiB"):
+        prepare(config, PlanRequest("80GiB", gpu="h100"))
 
 
 def test_an_impossible_budget_names_one_that_fits_and_what_to_change(sharded):
-    with pytest.raises(OverBudgetError, match="reduce_every_microbatch") as caught:
+    with raises("over-budget", "reduce_every_microbatch") as caught:
         sharded.plan(2**20)
     least = parse_size(re.search(r"would fit is (\S+)\.$", caught.value.problem)[1])
     assert CPU.with_reserve(sharded.plan(least).estimate.peak) <= least
-    with pytest.raises(OverBudgetError):
+    with raises("over-budget"):
         sharded.plan(least - 2**17)
 
 
@@ -108,7 +154,7 @@ def test_given_settings_stay_and_the_plan_is_valid_beside_them(given):
 
 
 def test_a_weight_tied_across_blocks_stays_out_of_their_units():
-    model = Tiny(dropout=0)
+    model = Tiny(depth=3, dropout=0)
     model.model.blocks[2].ffn[0].weight = model.model.blocks[0].ffn[0].weight
     sharding = FSDPSetup(1, 2, True, torch.float32, torch.float32, holds_gradients=False)
     units = tiny_planner(model, sharding=sharding).plan(2**30).settings["fsdp_units"]
@@ -139,7 +185,7 @@ def test_a_model_that_needs_values_is_refused_with_the_cause():
         def forward(self, x):
             return super().forward(x) + x[x > 0].sum()
 
-    with pytest.raises(ComposerExtError, match=r"(?s)can't trace.*no values.*checkpoint.targets"):
+    with raises("untraceable", "DynamicOutputShapeException"):
         tiny_planner(Tiny(block=Routed))
 
 
@@ -182,12 +228,6 @@ def test_on_a_gpu_dropout_in_attention_keeps_no_scores_and_offloading_frees_inpu
     assert by_kind("model.attn_config.attn_pdrop=0.1", gpu="h100", targets="all") == plain
     offloaded = by_kind(f"{OPTION}checkpoint.offload=true", gpu="h100", targets="all")
     assert plain[ACTIVATIONS] - offloaded[ACTIVATIONS] >= 4 * 64 * 64 * 4
-
-
-def test_on_a_gpu_a_tied_embedding_has_two_gradients_at_the_end_of_backward():
-    overrides = "model.vocab_size=65536", "max_seq_len=2", "global_train_batch_size=1", "precision=fp32"
-    on_gpu, on_cpu = (sum(by_kind(*overrides, gpu=name).values()) for name in ("h100", "cpu"))
-    assert on_gpu - on_cpu == pytest.approx(65536 * 64 * 4, rel=0.1)
 
 
 @pytest.mark.slow

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from composer_ext.planner import solver
-from composer_ext.planner.solver import Stage, least_budget, path_cost, path_peak, solve
-from tests.planner.oracles import brute_force, highs
+from composer_ext.planner.solver import EXCLUDED, Runs, Stage, least_budget, path_cost, path_peak, solve
+from tests.planner.oracles import brute_force, brute_force_in_runs, highs
 
 
 def random_problem(seed, length):
@@ -42,6 +42,23 @@ def test_equals_brute_force_on_200_problems(beam, monkeypatch):
     expected = [brute_force(*problem) for problem in problems]
     assert 5 < expected.count(None) < 50
     assert [solved_cost(*problem) for problem in problems] == expected
+
+
+def test_the_cheapest_path_of_few_runs_equals_brute_force():
+    dearer = 0
+    for seed in range(60):
+        stages, budget = random_problem(seed, length=2 + seed % 4)
+        random, most = np.random.default_rng(seed), 1 + seed % 3
+        kinds = [random.choice([EXCLUDED, 0, 0, 1, 1, 2], len(stage.cost)) for stage in stages]
+        expected = brute_force_in_runs(stages, budget, kinds, most)
+        runs = Runs(stages, budget)
+        path = runs.cheapest(kinds, most, below=10**4)
+        assert (path and path_cost(stages, path)) == expected
+        if path:
+            assert path_peak(stages, path) <= budget
+            assert runs.cheapest(kinds, most, below=expected) is None
+            dearer += expected > brute_force(stages, budget)
+    assert dearer > 10
 
 
 def test_equals_highs_on_longer_problems():
