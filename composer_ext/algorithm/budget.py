@@ -61,6 +61,7 @@ class Budget:
         self._model, self._optimizers = storageless_copy(state.model, state.optimizers, torch.device("meta"))
         self._plan: dict[str, Any] | None = None
         self._stored: dict[str, Any] | None = None
+        self._made_for: dict[str, Any] = {}
         self._steps, self._elements = 0, math.inf
         if context is not None:
             self._make_plan(workload_for(context, options, self._model, self._optimizers, self._hardware))
@@ -137,7 +138,7 @@ class Budget:
                 id="newer-format",
             )
         self._stored = stored
-        if stored is None or self._plan is None or stored == self._plan or not self._resumable(self._plan["made_for"]):
+        if stored is None or self._plan is None or stored == self._plan or not self._resumable():
             return
         if any(stored["settings"].get(key) != self._plan["settings"].get(key) for key in _SHARDING_KEYS):
             warn(
@@ -148,11 +149,11 @@ class Budget:
         else:
             self._adopt(stored, "The checkpoint's plan is kept")
 
-    def _resumable(self, made_for: Mapping[str, Any]) -> bool:
+    def _resumable(self) -> bool:
         if self._stored is None:
             return False
         stored = self._stored["made_for"] | {"fp8_ckpt": _with_new_keys(self._stored["made_for"]["fp8_ckpt"])}
-        changed = [key for key, value in made_for.items() if stored.get(key) != value]
+        changed = [key for key, value in self._made_for.items() if stored.get(key) != value]
         if not changed and self._hardware.with_reserve(self._stored["peak_bytes"]) > self.bytes:
             changed = ["free memory"]
         if changed:
@@ -162,20 +163,20 @@ class Budget:
     def _make_plan(self, job: Workload) -> None:
         # Where ranks have microbatches of different sizes, the largest decides.
         sizes = dist.all_gather_object(_elements(job.batch))
-        made_for = {
+        self._made_for = {
             "fp8_ckpt": _as_text(self._given.model_dump(exclude={"check"})),
             "the microbatch": [max(sizes), job.microbatches],
             "the ranks": [job.hardware.title, job.world_size, _as_stored(job.sharding), job.autocast],
             "the optimizer": [type(optimizer).__name__ for optimizer in job.optimizers],
         }
-        if self._stored and self._resumable(made_for):
+        if self._stored and self._resumable():
             self._adopt(self._stored, "The checkpoint's plan is kept")
             return
 
         def plan() -> dict[str, Any]:
             found = Planner(job, self._given).plan(self.bytes)
             results = {"settings": found.settings, "peak_bytes": found.estimate.peak}
-            return {"format_version": FORMAT_VERSION, "made_for": made_for, **results}
+            return {"format_version": FORMAT_VERSION, "made_for": self._made_for, **results}
 
         self._adopt(_from_rank(sizes.index(max(sizes)), plan), f"The plan for {format_size(self.bytes)}")
 

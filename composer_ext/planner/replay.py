@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from composer_ext.compat.fsdp_memory import HOLDS_INPUT_OF_REDUCE_HOOK, KEEPS_LAST_GRADIENT
 from composer_ext.planner.timeline import BUFFERS, GATHERED, GRADIENTS, KINDS, LOSS, ROOT, TRACED, Mark, Timeline, Work
 from composer_ext.planner.units import Unit, Weights
 from composer_ext.planner.workload import Workload
@@ -40,7 +41,7 @@ class Replay:
         """A unit whose next gather takes no time here, because another replay accounts for it."""
         self._prefetched: set[str] = set()
         self._in_backward: dict[str, Unit] = {}
-        self._buffers = {"gather": 0, "scatter": 0}
+        self._buffers = {"gather": 0, "scatter": 0, "all_reduce": 0}
         # Since a unit last had to wait: seconds of computing, and of communication that runs beside it.
         self._computed = self._in_flight = self._scattering = self._since_scatter = 0.0
 
@@ -117,6 +118,7 @@ class Replay:
             self.exposed += self._scattering
             self._scattering = 0.0
             self.hold("scatter", 0)
+            self.hold("all_reduce", 0)
 
     def _forward_start(self, unit: Unit) -> None:
         if unit.name not in self.gathered:
@@ -147,13 +149,16 @@ class Replay:
             return
         self.hold("scatter", 0)
         self.scattering(unit)
-        # FSDP's loop variable keeps the last gradient alive to the end of the reduction.
-        last = whole * unit.last_gradient // unit.gradients
+        last = whole * unit.last_gradient // unit.gradients if KEEPS_LAST_GRADIENT else 0
         self.add(GRADIENTS, last - whole)
         share = unit.reduced // self._job.shards
         self.briefly(BUFFERS, share + (0 if self._job.hardware.cuda else unit.reduced))  # gloo reduces a copy.
         self.briefly(BUFFERS, share + (unit.sharded_gradients if unit.sharded_gradients != share else 0))
-        self.add(GRADIENTS, (unit.sharded_gradients if self.phase.first or self._holds else 0) - last)
+        is_first_sum = self.phase.first or self._holds
+        self.add(GRADIENTS, (unit.sharded_gradients if is_first_sum else 0) - last)
+        # The reduced shard outlives its unit. That costs nothing where it has become the gradient itself.
+        if self._all_reduces and not (is_first_sum and unit.sharded_gradients == share):
+            self.hold("all_reduce", self._buffers["all_reduce"] + share)
 
     def _start_gather(self, unit: Unit) -> float:
         self._prefetched.add(unit.name)
@@ -188,6 +193,13 @@ class Replay:
     @property
     def _holds(self) -> bool:
         return self._job.sharding is not None and self._job.sharding.holds_gradients
+
+    @property
+    def _all_reduces(self) -> bool:
+        """Replicas average their shards. On gloo a hook of ours does, and runs without replicas too."""
+        if not self._job.hardware.cuda:
+            return HOLDS_INPUT_OF_REDUCE_HOOK
+        return self._job.sharding is not None and self._job.sharding.copies > 1
 
     @property
     def _widens(self) -> bool:

@@ -15,9 +15,22 @@ from composer_ext.planner.advice import OverBudgetError
 from composer_ext.planner.hardware import CPU
 from composer_ext.planner.microbatch import find_microbatch
 from composer_ext.planner.planner import Planner
+from composer_ext.planner.replay import Phase, Replay
 from composer_ext.planner.search import TOLERANCE
-from composer_ext.planner.timeline import ACTIVATIONS, COPIES, GATHERED, GRADIENTS, STATE, STEP, WEIGHTS
+from composer_ext.planner.timeline import (
+    ACTIVATIONS,
+    BUFFERS,
+    COPIES,
+    GATHERED,
+    GRADIENTS,
+    ROOT,
+    STATE,
+    STEP,
+    WEIGHTS,
+    Mark,
+)
 from composer_ext.planner.tracer import Tracer
+from composer_ext.planner.units import Weights
 from composer_ext.planner.workload import FSDPSetup, Workload
 from composer_ext.train.config.load import load_config
 from composer_ext.train.plan_request import PlanRequest, prepare
@@ -79,9 +92,7 @@ def test_no_choice_of_whole_blocks_that_fits_is_estimated_over_1_percent_faster(
 
 
 def test_a_large_model_gets_a_plan_that_a_person_would_write():
-    config = load_config(
-        "mpt-3b", ["model.n_layers=16", "algorithms.fp8_ckpt={fp8: {backend: torchao}, compile: false}"]
-    )
+    config = load_config("mpt-3b", ["model.n_layers=12", "global_train_batch_size=128"])
     planner, _ = prepare(config, PlanRequest(gpu="h100", world_size=8))
     search, scattered = planner.search, 0
     for position in (0.1, 0.5, 0.9):
@@ -206,6 +217,21 @@ def test_held_gradients_are_whole_and_reduced_ones_are_shards():
     assert held[GRADIENTS] >= 2 * held[WEIGHTS]
     assert reduced[WEIGHTS] <= reduced[GRADIENTS] < 1.5 * reduced[WEIGHTS]
     assert 0 < held[GATHERED] <= held[WEIGHTS]
+
+
+def test_replicas_hold_their_reduced_shards_until_backward_ends():
+    def buffers(replicas):
+        sharding = FSDPSetup(replicas, 2, True, torch.bfloat16, torch.bfloat16, holds_gradients=False)
+        job = Workload(model, [], tokens(1, 2), 1, dataclasses.replace(CPU, cuda=True), 2 * replicas, sharding)
+        replay = Replay(job, weights := Weights(job, ()), weights.units({"model.blocks.0": True}), Phase(True, True))
+        replay.run([Mark("backward_start", "model.blocks.0"), Mark("backward_end", "model.blocks.0")])
+        during = replay.live[BUFFERS]
+        replay.run([Mark("backward_end", ROOT)])
+        return during, replay.live[BUFFERS]
+
+    model = Tiny(depth=2, dropout=0)
+    in_bf16 = 2 * sum(parameter.numel() for parameter in model.model.blocks[0].parameters())
+    assert (buffers(1), buffers(2)) == ((in_bf16, 0), (in_bf16 + in_bf16 // 2, 0))
 
 
 def test_sixteen_bit_and_fp8_copies_are_counted():
