@@ -2,25 +2,23 @@
 
 import resource
 import sys
-from collections.abc import Mapping
 
 import torch
-from composer.core import Callback, Precision, State
+from composer.core import Callback, State
 from composer.loggers import Logger
-from composer.utils import dist, ensure_tuple
+from composer.utils import dist
 from torch import Tensor
 
 from composer_ext.algorithm import FP8Checkpointing
+from composer_ext.callbacks.divergence import StepGuard
 from composer_ext.callbacks.monitor_options import MonitorOptions
 from composer_ext.console import notice
-from composer_ext.core.dtensors import local
 from composer_ext.core.fp8.range_loss import ROLES, RangeObserver
 from composer_ext.core.validation import validate
 from composer_ext.errors import ComposerExtError, warn
 
 _WORST_NAMED = 3
 _WORRYING_SHARE = {"flushed": 0.1, "clipped": 0.01}
-_MOST_SKIPS_IN_A_ROW = 3
 
 
 class FP8Monitor(Callback):
@@ -34,11 +32,11 @@ class FP8Monitor(Callback):
         options = validate(
             MonitorOptions, {"interval": interval, "on_nonfinite": on_nonfinite}, "callbacks.fp8_monitor"
         )
-        self._interval, self._skips = int(str(options.interval).removesuffix("ba")), options.on_nonfinite == "skip"
+        self._interval = int(str(options.interval).removesuffix("ba"))
+        self._guard = StepGuard(skips=options.on_nonfinite == "skip")
         self._algorithm: FP8Checkpointing | None = None
         self._observer: RangeObserver | None = None
-        self._losses: list[Tensor] = []
-        self._retries = self._skipped_in_a_row = 0
+        self._retries = 0
 
     def fit_start(self, state: State, logger: Logger) -> None:
         self._algorithm = next((item for item in state.algorithms if isinstance(item, FP8Checkpointing)), None)
@@ -47,7 +45,7 @@ class FP8Monitor(Callback):
                 "fp8_monitor has no FP8 layer to watch without fp8_ckpt. It watches memory and the loss only.",
                 id="monitor-without-fp8",
             )
-        elif self._skips and self._algorithm.options.fp8.all_gather:
+        elif self._guard.skips and self._algorithm.options.fp8.all_gather:
             raise ComposerExtError(
                 "`on_nonfinite: skip` can't go on in bf16.",
                 "With `fp8.all_gather`, FSDP gathers the weights in FP8 for the whole run.",
@@ -58,7 +56,8 @@ class FP8Monitor(Callback):
     def before_train_batch(self, state: State, logger: Logger) -> None:
         """This also starts each retry after running out of memory."""
         self._stop_observing()
-        self._losses, self._observer = [], None
+        self._observer = None
+        self._guard.start_batch()
         if self._due(state) and self._algorithm and self._algorithm.toggle.on:
             applied = self._algorithm.applied
             device = state.device.tensor_to_device(torch.empty(0)).device
@@ -67,52 +66,15 @@ class FP8Monitor(Callback):
 
     def after_backward(self, state: State, logger: Logger) -> None:
         self._stop_observing()  # The first microbatch stands for the batch.
-        # As Composer has it: `total` where there is one, and else the sum.
-        losses = state.loss.get("total", state.loss) if isinstance(state.loss, Mapping) else state.loss
-        self._losses += [loss.detach().float().sum() for loss in ensure_tuple(losses)]
+        self._guard.add_microbatch(state)
 
     def after_train_batch(self, state: State, logger: Logger) -> None:
         if self._due(state):
             self._log_memory(state, logger)
         if self._observer:
             self._log_range(self._observer.counts, state, logger)
-        parameters = [p for optimizer in state.optimizers for group in optimizer.param_groups for p in group["params"]]
-        # fp16's gradient scaler overflows on purpose, and skips those steps itself.
-        scaled = state.precision == Precision.AMP_FP16
-        gradients = [local(p.grad) for p in parameters if p.grad is not None and not scaled]
-        gradients = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
-        loss = torch.stack(self._losses).sum()
-        norm = torch.nn.utils.get_total_norm(gradients).to(loss)
-        bad = (~torch.stack([loss, norm]).isfinite()).int()
-        dist.all_reduce(bad, "MAX")
-        bad_loss, bad_gradient = bad.tolist()  # Composer waits for the loss right after this event anyway.
-        if not (bad_loss or bad_gradient):
-            self._skipped_in_a_row = 0
-            return
-        problem = f"The {'loss' if bad_loss else 'gradient'} of batch {int(state.timestamp.batch)} is not finite."
-        # Skipping the update does not undo what the forward wrote, as into BatchNorm's statistics.
-        spoiled = any(dist.all_gather_object(any(buffer.isnan().any() for buffer in state.model.buffers())))
-        self._respond(problem + " A buffer of the model has taken it in." * spoiled, self._skips and not spoiled)
-        for parameter in parameters:
-            parameter.grad = None  # Optimizers leave such a parameter and its state alone.
-        logger.log_metrics({"fp8/skipped_batch": 1})
-
-    def _respond(self, problem: str, skip: bool) -> None:
-        toggle = self._algorithm.toggle if self._algorithm else None
-        in_fp8 = toggle is not None and toggle.on
-        self._skipped_in_a_row += 1
-        if not skip or self._skipped_in_a_row > _MOST_SKIPS_IN_A_ROW:
-            raise ComposerExtError(
-                f"{problem} The run has stopped before the update, and has saved nothing since.",
-                "FP8 may have overflowed, or the run has diverged." if in_fp8 else "It has diverged without FP8.",
-                "Resume from the last checkpoint with a lower learning rate"
-                + ", with the worst layers under `fp8.exclude`, or with `on_nonfinite: skip`." * in_fp8
-                + " or other data." * (not in_fp8),
-                id="not-finite",
-            )
-        warn(f"{problem} It is skipped{', and the run goes on in bf16' * in_fp8}.", id="batch-skipped")
-        if toggle and in_fp8:
-            toggle.abandon()
+        if not self._guard.admit_update(state):
+            logger.log_metrics({"fp8/skipped_batch": 1})
 
     def _due(self, state: State) -> bool:
         return int(state.timestamp.batch) % self._interval == 0

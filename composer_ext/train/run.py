@@ -10,10 +10,11 @@ from types import FrameType
 import torch.distributed
 from composer import Trainer
 
+from composer_ext.callbacks.divergence import StopOnDivergence
 from composer_ext.console import notice
 from composer_ext.train.build import build_trainer
 from composer_ext.train.config.run import RunConfig
-from composer_ext.train.divergence import StopOnDivergence
+from composer_ext.train.saving.saver import save_now
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -38,7 +39,7 @@ def _fit(config: RunConfig, trainer: Trainer) -> None:
     state = trainer.state
     start = state.timestamp
     if config.only_composer_checkpoint:
-        trainer.save_checkpoint_to_save_folder()
+        save_now(trainer)
         notice("Saved a checkpoint without training, as only_composer_checkpoint asks.")
         return
     if state.max_duration is not None and start >= state.max_duration:

@@ -7,8 +7,8 @@ from composer.utils import dist
 from composer_ext import ComposerExtError, FP8Monitor
 from composer_ext.callbacks import fp8_monitor
 from composer_ext.core.fp8.range_loss import count_lost
-from composer_ext.errors import ComposerExtWarning
 from tests.awkward import Normed
+from tests.expect import raises, warns
 from tests.ranks import run_ranks
 from tests.resuming import InFP8
 from tests.tiny import QUICK_COMPILE, Tiny, algorithm, assert_identical, tokens, train
@@ -67,7 +67,7 @@ def test_a_nan_beside_the_total_loss_and_sparse_gradients_are_fine():
 def test_a_batch_that_spoilt_a_buffer_is_not_skipped():
     model = Tiny(block=Normed)
     model.model.embed.register_forward_hook(lambda module, args, output: output * torch.nan)
-    with pytest.raises(ComposerExtError, match="A buffer of the model"):
+    with raises("not-finite", naming="batch 0"):
         train(algorithm(), model, callbacks=FP8Monitor(on_nonfinite="skip"))
 
 
@@ -100,7 +100,7 @@ class Plants(Callback):
 def test_a_planted_nan_stops_the_run_before_the_update_and_any_save(what, tmp_path):
     model, plants = Tiny(), Plants([2], what)
     saving = {"save_folder": str(tmp_path), "save_interval": "1ba", "save_filename": "{batch}.pt"}
-    with pytest.raises(ComposerExtError, match=f"The {what} of batch 2 is not finite"):
+    with raises("not-finite", naming=f"{what} of batch 2"):
         train(algorithm(), model, callbacks=[plants, FP8Monitor()], **saving)
     assert_identical(model.state_dict(), plants.weights[2])
     assert {path.name for path in tmp_path.glob("?.pt")} == {"1.pt", "2.pt"}
@@ -109,17 +109,17 @@ def test_a_planted_nan_stops_the_run_before_the_update_and_any_save(what, tmp_pa
 def test_if_asked_the_batch_is_skipped_and_the_run_stays_in_bf16_across_a_resume(tmp_path):
     plants, spy = Plants([1], "gradient"), InFP8()
     saving = {"save_folder": str(tmp_path), "save_interval": "1ba", "save_filename": "{batch}.pt"}
-    with pytest.warns(ComposerExtWarning, match="goes on in bf16"):
+    with warns("batch-skipped", naming="batch 1"):
         weights = train(algorithm(), callbacks=[plants, spy, FP8Monitor(on_nonfinite="skip")], **saving)
     assert spy.train == [True, True, False, False]
     assert_identical(plants.weights[2], plants.weights[1])
-    with pytest.warns(ComposerExtWarning, match="stays in bf16"):
+    with warns("fp8-abandoned"):
         assert_identical(train(algorithm(), load_path=str(tmp_path / "2.pt")), weights)
 
 
-@pytest.mark.filterwarnings("ignore:The loss of batch")
+@pytest.mark.filterwarnings("ignore:.*batch-skipped")
 def test_skipping_does_not_go_on_for_ever():
-    with pytest.raises(ComposerExtError, match="batch 3 is not finite"):
+    with raises("not-finite", naming="batch 3"):
         train(algorithm(), callbacks=[Plants(range(9)), FP8Monitor(on_nonfinite="skip")])
 
 
@@ -128,18 +128,18 @@ def one_rank_goes_wrong():
     try:
         train(algorithm(), train_dataloader=batches, callbacks=[Plants([1], rank=1), FP8Monitor()])
     except ComposerExtError as error:
-        outcomes.append(error.problem[:19])
+        outcomes.append((error.id, "batch 1" in error.problem))
     spy = InFP8()
     train(algorithm(), train_dataloader=batches, callbacks=[Plants([1], rank=1), spy, FP8Monitor(on_nonfinite="skip")])
     return [*outcomes, spy.train]
 
 
 def test_all_ranks_decide_alike():
-    assert run_ranks(2, one_rank_goes_wrong) == [["The loss of batch 1", [True, True, False, False]]] * 2
+    assert run_ranks(2, one_rank_goes_wrong) == [[("not-finite", True), [True, True, False, False]]] * 2
 
 
 def test_allocation_retries_get_a_warning_that_says_what_to_change(monkeypatch):
     monkeypatch.setattr(fp8_monitor, "_peak_and_retries", lambda on_gpu: (2**30, 5))
-    with pytest.warns(ComposerExtWarning, match="retry 5 allocations.*device_train_microbatch_size") as caught:
+    with warns("allocation-retries", naming="5") as caught:
         assert logged(algorithm())[1]["fp8/allocation_retries"] == [5, 5]
-    assert sum("allocations" in str(warning.message) for warning in caught) == 1
+    assert sum("[allocation-retries]" in str(warning.message) for warning in caught) == 1

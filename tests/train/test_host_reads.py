@@ -7,8 +7,8 @@ import pytest
 from composer import Callback
 from torch.overrides import TorchFunctionMode
 
+from composer_ext.callbacks.divergence import StopOnDivergence
 from composer_ext.train.build import build_trainer
-from composer_ext.train.divergence import StopOnDivergence
 from tests.train.small import small
 
 READS = {"item", "tolist", "numpy", "cpu", "nonzero", "unique", "__bool__", "__int__", "__float__", "__index__"}

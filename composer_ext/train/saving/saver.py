@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from composer import Logger, State, callbacks
+from composer import Event, Logger, State, Trainer, callbacks
 from composer.utils import (
     create_symlink_file,
     dist,
@@ -17,11 +17,13 @@ from composer.utils import (
 from composer.utils.checkpoint import get_save_filename, save_checkpoint
 from torch.distributed.checkpoint import CheckpointException
 
-from composer_ext.core.dtensors import local
+from composer_ext.callbacks.divergence import require_finite_weights
 from composer_ext.core.sizes import format_size
 from composer_ext.errors import ComposerExtError
 from composer_ext.parallel.fsdp_options import FSDPSettings
 from composer_ext.train.saving.folder import discard, mark_whole, publish, publish_pending, staging_folder, sweep
+
+_SAVING_EVENTS = (Event.BATCH_CHECKPOINT, Event.EPOCH_CHECKPOINT, Event.ITERATION_CHECKPOINT)
 
 
 # Class names are keys in checkpoints. With Composer's own name, a checkpoint resumes under either saver.
@@ -78,9 +80,17 @@ class CheckpointSaver(callbacks.CheckpointSaver):
         if dist.get_global_rank() == 0:
             sweep(folder)
 
-    # Private, but every save goes through it: the three events', and `Trainer.save_checkpoint_to_save_folder`'s.
-    def _save_checkpoint(self, state: State, logger: Logger) -> None:
-        _refuse_diverged(state)
+    def run_event(self, event: Event, state: State, logger: Logger) -> None:
+        """Composer's own handlers of the saving events never run, so no save can go past `save`."""
+        if event not in _SAVING_EVENTS:
+            super().run_event(event, state, logger)
+            return
+        assert callable(self.save_interval)
+        if self.save_interval(state, event) and self.last_checkpoint_batch != state.timestamp.batch:
+            self.save(state, logger)
+
+    def save(self, state: State, logger: Logger) -> None:
+        require_finite_weights(state)
         self.last_checkpoint_batch = state.timestamp.batch
         folder = self._folder(state)
         staging = staging_folder(folder, int(state.timestamp.batch))
@@ -132,20 +142,18 @@ class CheckpointSaver(callbacks.CheckpointSaver):
             logger.upload_file(f"{self.latest_remote_file_name.format(state)}.symlink", link, overwrite=True)
 
 
+def save_now(trainer: Trainer) -> None:
+    """`Trainer.save_checkpoint_to_save_folder` would write past our saver, through a private method of its base."""
+    for callback in trainer.state.callbacks:
+        if isinstance(callback, CheckpointSaver):
+            callback.save(trainer.state, trainer.logger)
+            return
+    trainer.save_checkpoint_to_save_folder()
+
+
 def _checkpoint_of(file: str) -> Path:
     """Composer knows a sharded checkpoint by one file in its folder."""
     return Path(file).parent if file.endswith(".distcp") else Path(file)
-
-
-def _refuse_diverged(state: State) -> None:
-    shards = map(local, state.model.parameters())
-    if not all(dist.all_gather_object(all(shard.isfinite().all() for shard in shards))):
-        raise ComposerExtError(
-            f"A weight is not finite after batch {int(state.timestamp.batch)}, so no checkpoint was saved.",
-            "The run has diverged, and its weights would have taken the place of the last good ones.",
-            "Resume from an earlier checkpoint, with a lower learning rate or with gradient clipping.",
-            id="not-finite",
-        )
 
 
 def _require_shared(files: list[Path], folder: Path) -> None:
