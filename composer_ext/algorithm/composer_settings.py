@@ -9,7 +9,7 @@ from composer.utils import FSDP2Config, FSDPConfig
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-from composer_ext.compat.composer import set_precision_config
+from composer_ext.compat.composer import has_fsdp_policy, is_compiled_whole, mark_fsdp_unit, set_precision_config
 from composer_ext.core.transform import Applied
 from composer_ext.errors import ComposerExtError, warn
 
@@ -42,9 +42,7 @@ def take_precision_config(state: State) -> dict[str, Any] | None:
 
 
 def warn_if_compiled_whole(state: State, applied: Applied) -> None:
-    # The mark of torch.compile's wrapper is all that the Trainer's `compile_config` leaves in the state.
-    compiled = hasattr(state.model.forward, "_torchdynamo_orig_callable")
-    if compiled and applied.regions and applied.options.compile_keywords is None:
+    if applied.regions and applied.options.compile_keywords is None and is_compiled_whole(state):
         warn(
             "The Trainer's `compile_config` does not reach checkpointed blocks. Give it to fp8_ckpt as `compile`.",
             id="compile-config-unused",
@@ -54,13 +52,12 @@ def warn_if_compiled_whole(state: State, applied: Applied) -> None:
 def mark_fsdp_units(model: nn.Module, units: Mapping[str, nn.Module] | None, blocks: Mapping[str, nn.Module]) -> None:
     """Tell Composer's FSDP what to wrap: `units`, or else the blocks where the model has no policy of its own."""
     if units is None:
-        if any(hasattr(module, "fsdp_wrap_fn") or hasattr(module, "_fsdp_wrap") for module in model.modules()):
+        if any(map(has_fsdp_policy, model.modules())):
             return
         units = blocks
     for block in blocks.values():
         for module in block.modules():
-            # Composer's documented mark, which both of its FSDPs put before `fsdp_wrap_fn`.
-            vars(module)["_fsdp_wrap"] = module in units.values()
+            mark_fsdp_unit(module, module in units.values())
 
 
 def refuse_inexact_nesting(state: State, applied: Applied) -> None:

@@ -1,10 +1,42 @@
-"""Composer's private names."""
+"""Composer's private names. An attribute is read before it is written, so that a rename is an error."""
 
 from typing import Any
 
-from composer import State
+from composer import State, Trainer
+from torch import nn
+
+# Composer's documentation gives this mark to model authors. Both of its FSDPs put it before `fsdp_wrap_fn`.
+_FSDP_MARK = "_fsdp_wrap"
 
 
 def set_precision_config(state: State, config: dict[str, Any] | None) -> None:
     """`State.precision_config` has no setter."""
-    state._precision_config = config
+    _exchange(state, "_precision_config", config)
+
+
+def take_loaded_rng_state(trainer: Trainer) -> list[dict[str, Any]] | None:
+    """The checkpoint's random state, which only the Trainer holds. It will then not restore that itself."""
+    return _exchange(trainer, "_rng_state", None)
+
+
+def has_fsdp_policy(module: nn.Module) -> bool:
+    """Whether the module tells Composer's FSDP what to wrap."""
+    return hasattr(module, "fsdp_wrap_fn") or hasattr(module, _FSDP_MARK)
+
+
+def mark_fsdp_unit(module: nn.Module, is_unit: bool) -> None:
+    vars(module)[_FSDP_MARK] = is_unit
+
+
+def is_compiled_whole(state: State) -> bool:
+    """All that `compile_config` leaves in the state is dynamo's wrapper as `forward`, which has no public mark."""
+    from torch._dynamo.eval_frame import innermost_fn
+
+    forward = state.model.forward
+    return innermost_fn(forward) is not forward
+
+
+def _exchange(owner: object, name: str, value: Any) -> Any:
+    previous = getattr(owner, name)
+    setattr(owner, name, value)
+    return previous

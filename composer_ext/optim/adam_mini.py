@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from composer_ext.compat.optim import is_fsdp1_flattened
 from composer_ext.console import notice
 from composer_ext.core.dtensors import local
 from composer_ext.core.validation import validate
@@ -114,8 +115,7 @@ class AdamMini(Optimizer):
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def _partition(self) -> dict[Tensor, Placed]:
-        # FSDP1's own mark. Its wrapper may be outside the model, where no public test could see it.
-        if any(getattr(parameter, "_fsdp_flattened", False) for parameter in self._model.parameters()):
+        if any(map(is_fsdp1_flattened, self._model.parameters())):
             raise fsdp1_error()
         return partition_model(self._model, self._options.partition, self._options.whole_v)
 

@@ -114,7 +114,7 @@ def _place_projection(name: str, parent: nn.Module, shape: tuple[int, ...], axis
         return Blocks("linear: by row", (Run(rows, 1),), axis)
     if kind and (runs := head_runs(parent, name, rows, columns, value_size)):
         role = f"QK by head, V {value_split}" if kind == "fused" else f"{kind}: by head"
-        return Blocks(role + ", interleaved" * (len(runs) > 2), runs, axis)
+        return Blocks(f"{role}, interleaved" if len(runs) > 2 else role, runs, axis)
     return Blocks(UNPLACED, axis=axis)
 
 

@@ -10,6 +10,7 @@ from composer.devices import Device
 from composer.models import ComposerModel
 from composer.utils import ParallelismConfig, dist, get_device, reproducibility
 
+from composer_ext.compat.allocator import configure_allocator
 from composer_ext.console import notice
 from composer_ext.core.precision import outer_precision
 from composer_ext.errors import ComposerExtError, warn
@@ -91,12 +92,7 @@ def _join_ranks(config: RunConfig) -> Device:
     allocator = ["expandable_segments:True"] if config.expandable_segments else []
     allocator += [f"max_split_size_mb:{config.max_split_size_mb}"] if config.max_split_size_mb else []
     if allocator:
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = ",".join(
-            filter(None, dict.fromkeys([*allocator, *os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "").split(",")]))
-        )
-        if torch.cuda.is_initialized():
-            # Importing TE beside flash-attn starts CUDA, which has then read the variable. No public call repeats that.
-            torch.cuda.memory._set_allocator_settings(os.environ["PYTORCH_CUDA_ALLOC_CONF"])
+        configure_allocator(allocator)
     if config.cuda_load_lazy:
         os.environ["CUDA_MODULE_LOADING"] = "LAZY"
     if "GROUP_RANK" in os.environ:  # torchrun's name for it.

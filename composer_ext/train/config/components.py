@@ -68,7 +68,7 @@ CLASSES = {
         "mosaicml": "composer.loggers.MosaicMLLogger",
         "neptune": "composer.loggers.NeptuneLogger",
         "tensorboard": "composer.loggers.TensorboardLogger",
-        "wandb": "composer.loggers.WandBLogger",
+        "wandb": "composer_ext.compat.wandb_logger.WandBLogger",
     },
     "profiler": {
         "profiler": "composer.profiler.Profiler",

@@ -1,0 +1,17 @@
+import torch
+
+from composer_ext.compat import optim
+
+
+def test_the_foreach_functions_work_on_each_tensor():
+    tensors = [torch.tensor([2.0]), torch.tensor([14.0])]
+    optim.foreach_add_(tensors, 2)
+    optim.foreach_sqrt_(tensors)
+    optim.foreach_mul_(tensors, 3)
+    optim.foreach_lerp_(tensors, [torch.zeros(1)] * 2, 0.5)
+    assert [tensor.item() for tensor in optim.foreach_div(tensors, [1, 3])] == [3, 2]
+
+
+def test_a_plain_parameter_is_not_fsdp1s():
+    """tests/optim/test_sharded.py has the other half, on ranks."""
+    assert not optim.is_fsdp1_flattened(torch.nn.Parameter(torch.zeros(1)))
