@@ -8,6 +8,7 @@ import torch
 from composer import Callback, Logger, State
 from composer.distributed.fsdp2_utils import sync_optimizer_and_model_params
 from composer.utils.parallelism import FSDP2Config
+from torch.distributed.checkpoint import LoadPlanner
 from torch.distributed.fsdp import FSDPModule
 
 from composer_ext.console import notice, table
@@ -32,6 +33,7 @@ class _Sharded(FSDP2Config):
     """Tells Composer's saving, loading and clipping that the model is on FSDP2."""
 
     sharded_ckpt_prefix_dir: str = ""
+    load_planner: LoadPlanner | None = None
 
     def __post_init__(self) -> None:
         """Composer's warns about its own FSDP2 path, which is not taken."""
@@ -41,6 +43,7 @@ class Sharding(Callback):
     """Needs a Trainer with an empty `ParallelismConfig()`, and a ComposerModel whose weights are all under `.model`.
 
     `initial_tensors` fills a model that is on the meta device. `microbatches` is the number in a whole batch.
+    `load_planner` reads every sharded checkpoint.
     """
 
     def __init__(
@@ -49,10 +52,12 @@ class Sharding(Callback):
         transforms: Transforms | None,
         initial_tensors: Iterable[tuple[str, torch.Tensor]] | None,
         microbatches: int,
+        load_planner: LoadPlanner | None = None,
     ) -> None:
         assert ranks.fsdp is not None
         self._ranks, self._settings, self._transforms = ranks, ranks.fsdp, transforms
         self._initial_tensors, self._microbatches = initial_tensors, microbatches
+        self._load_planner = load_planner
         self._units: list[FSDPModule] = []
         self._update_fp8_scales: Callable[[], None] | None = None
         self._samples_left = 0
@@ -81,7 +86,10 @@ class Sharding(Callback):
         self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
         state.device_mesh = mesh
         state.fsdp_config = _Sharded(
-            mesh, state_dict_type=settings.state_dict_type, sharded_ckpt_prefix_dir=settings.sharded_ckpt_prefix_dir
+            mesh,
+            state_dict_type=settings.state_dict_type,
+            sharded_ckpt_prefix_dir=settings.sharded_ckpt_prefix_dir,
+            load_planner=self._load_planner,
         )
         self._report((copies, shards), [*units], len(keep_gathered), dtypes, on_gpu)
 

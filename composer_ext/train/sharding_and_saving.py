@@ -13,6 +13,7 @@ from composer_ext.parallel.callback import Sharding
 from composer_ext.parallel.layout import RankLayout
 from composer_ext.parallel.run_context import RunContext
 from composer_ext.train.config.run import RunConfig
+from composer_ext.train.saving.migration import MigratingLoadPlanner
 from composer_ext.train.saving.resume import Loading
 from composer_ext.train.saving.saver import CheckpointSaver
 
@@ -33,7 +34,8 @@ def sharding_callbacks(
     _refuse_what_needs_whole_weights(config)
     fp8_ckpt = next((algorithm for algorithm in algorithms if isinstance(algorithm, FP8Checkpointing)), None)
     initial_tensors = model.initial_tensors(config.seed) if starts_on_meta(config, context.ranks) else None
-    return [Sharding(context.ranks, fp8_ckpt, initial_tensors, context.microbatches)]
+    load_planner = MigratingLoadPlanner(strict_weights=config.load_strict_model_weights)
+    return [Sharding(context.ranks, fp8_ckpt, initial_tensors, context.microbatches, load_planner)]
 
 
 def _refuse_what_needs_whole_weights(config: RunConfig) -> None:

@@ -13,7 +13,9 @@ from composer import Callback, Logger, State, Trainer
 from composer.utils import parse_uri, partial_format, reproducibility
 from torch import nn
 from torch.distributed.checkpoint import CheckpointException, FileSystemReader
+from torch.optim import Optimizer
 
+from composer_ext.compat.composer import take_loaded_rng_state
 from composer_ext.errors import ComposerExtError
 from composer_ext.train.saving.saver import CheckpointSaver
 
@@ -25,7 +27,8 @@ class Loading(Callback):
     """Loads a local checkpoint as what it is, full or sharded, whichever kind the run saves.
 
     It comes after the callbacks that shard the model and that finish an interrupted save. With `strict`, the checkpoint
-    must have just the model's weights: Composer checks that only for some kinds of load.
+    must have just the model's weights, and every moment of the optimizer: Composer checks that only for some kinds of
+    load.
     """
 
     def __init__(self, load_path: str | None, saver: CheckpointSaver | None, strict: bool) -> None:
@@ -59,6 +62,8 @@ class Loading(Callback):
             optimizer = state.optimizers[0]
             optimizer.param_groups[0][_DEVICE_HINT] = state.device.tensor_to_device(torch.zeros(1))
             self._until_loaded.callback(lambda: optimizer.param_groups[0].pop(_DEVICE_HINT, None))
+            if self._strict:
+                self._until_loaded.callback(optimizer.register_load_state_dict_pre_hook(_check_moments).remove)
 
     def after_load(self, state: State, logger: Logger) -> None:
         self._until_loaded.close()
@@ -75,6 +80,15 @@ def _check_loaded(model: nn.Module, loaded: dict[str, Any], *_: Any) -> None:
     # Under FSDP2, torch has filled the gaps in a full checkpoint with the model's own weights.
     own = dict(model.named_parameters(remove_duplicate=False))
     _require_weights(model, (name for name, value in loaded.items() if value is not own.get(name)))
+
+
+def _check_moments(optimizer: Optimizer, loaded: dict[str, Any]) -> None:
+    """Under FSDP2, torch has filled the gaps in a full checkpoint with the optimizer's own zeroed state."""
+    for group, loaded_group in zip(optimizer.param_groups, loaded["param_groups"], strict=False):
+        for parameter, name in zip(group["params"], loaded_group["params"], strict=False):
+            for key, own in optimizer.state.get(parameter, {}).items():
+                if isinstance(own, torch.Tensor) and loaded["state"][name][key] is own:
+                    raise _load_error(f"It has no `{key}` in the optimizer's state of {name}.")
 
 
 def _require_weights(model: nn.Module, saved: Iterable[str]) -> None:
@@ -103,13 +117,17 @@ def explaining_load_errors() -> Iterator[None]:
         if isinstance(error, RuntimeError) and not re.search("loading state_dict|PytorchStreamReader", str(error)):
             raise
         cause = min(error.failures.items())[1][0] if isinstance(error, CheckpointException) else error
-        raise ComposerExtError(
-            "The checkpoint can't be loaded.",
-            str(cause) or "The file is empty.",
-            "Check that it is a whole Composer checkpoint, saved with the same model, optimizer and callbacks. "
-            "`load_weights_only: true` needs only the model to be the same.",
-            id="checkpoint-load",
-        ) from error
+        raise _load_error(str(cause) or "The file is empty.") from error
+
+
+def _load_error(cause: str) -> ComposerExtError:
+    return ComposerExtError(
+        "The checkpoint can't be loaded.",
+        cause,
+        "Check that it is a whole Composer checkpoint, saved with the same model, optimizer and callbacks. "
+        "`load_weights_only: true` needs only the model to be the same.",
+        id="checkpoint-load",
+    )
 
 
 class RandomState(Callback):
@@ -131,7 +149,6 @@ class RandomState(Callback):
 def restore_random_state(trainer: Trainer) -> None:
     """Within an epoch, Composer does so only while it skips batches, which it does not for a dataset with state."""
     state = trainer.state
-    # Private, but the only place that has the loaded state.
-    if trainer._rng_state and "train" in state.dataset_resumption and state.timestamp.batch_in_epoch > 0:
-        state.callbacks.append(RandomState(trainer._rng_state))
-        trainer._rng_state = None
+    within_epoch = "train" in state.dataset_resumption and state.timestamp.batch_in_epoch > 0
+    if within_epoch and (saved := take_loaded_rng_state(trainer)):
+        state.callbacks.append(RandomState(saved))

@@ -6,13 +6,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from composer import Callback, Trainer, callbacks
+from composer import Callback, callbacks
 from composer.loggers import LoggerDestination
 
-from composer_ext.errors import ComposerExtError
 from composer_ext.train.build import build_trainer
 from composer_ext.train.config.load import parse_config
+from composer_ext.train.run import run
+from composer_ext.train.saving import saver
+from composer_ext.train.saving.folder import publish
 from composer_ext.train.sharding_and_saving import saving_callbacks
+from tests.expect import raises
 from tests.parallel.jobs import DROPOUT, gap, on_ranks, settings, train
 
 SHARDED = {"state_dict_type": "sharded"}
@@ -50,7 +53,7 @@ class DiskFills(Callback):
 
 def disk_fills(folder, rank, keys):
     yaml = saved(folder, 3, save_num_checkpoints_to_keep=1, **keys)
-    with pytest.raises(ComposerExtError) as error:
+    with raises("save-failed") as error:
         train(yaml, [DiskFills(rank)])
     return str(error.value), names(folder), train(yaml)
 
@@ -122,33 +125,35 @@ def test_a_full_checkpoint_loads_into_a_run_that_saves_shards(two_ranks):
 
 
 def test_a_strict_load_under_fsdp_notices_missing_weights(two_ranks):
-    assert "Only the model has model.transformer.blocks.1." in two_ranks["missing weights"].cause
+    error = two_ranks["missing weights"]
+    assert error.id == "checkpoint-mismatch" and "model.transformer.blocks.1." in error.cause
 
 
 @pytest.mark.parametrize("checkpoint", ["to one/ep0-ba2", "full/latest-rank0.pt"])
 @pytest.mark.parametrize(
-    ("model", "message"), [({"n_layers": 1}, "Only the checkpoint has"), ({"d_model": 16}, "(?i)size mismatch")]
+    ("model", "id", "naming"),
+    [({"n_layers": 1}, "checkpoint-mismatch", "blocks.1."), ({"d_model": 16}, "checkpoint-load", "16")],
 )
-def test_another_models_checkpoint_is_refused(two_ranks, root, checkpoint, model, message):
-    with pytest.raises(ComposerExtError, match=message):
+def test_another_models_checkpoint_is_refused(two_ranks, root, checkpoint, model, id, naming):
+    with raises(id, naming):
         train(settings(model=model, fsdp_config=SHARDED, optimizer=ADAMW, load_path=str(root / checkpoint)))
 
 
 @pytest.mark.parametrize("size", [0, 1000])
 def test_a_truncated_checkpoint_is_refused(one_rank, root, tmp_path, size):
     (tmp_path / "cut.pt").write_bytes((root / "one layer" / "latest-rank0.pt").read_bytes()[:size])
-    with pytest.raises(ComposerExtError, match="can't be loaded"):
+    with raises("checkpoint-load"):
         train(settings(load_path=str(tmp_path / "cut.pt")))
 
 
 def test_a_sharded_checkpoint_needs_sharding(two_ranks, root):
-    with pytest.raises(ComposerExtError, match="state_dict_type: sharded"):
+    with raises("checkpoint-sharded", naming="ep0-ba2"):
         train(settings(load_path=str(root / "to one" / "ep0-ba2")))
 
 
 def test_a_full_disk_on_one_rank_leaves_the_last_sharded_checkpoint(two_ranks):
     message, left, resumed = two_ranks["disk"]
-    assert "On rank 1" in message
+    assert "rank 1" in message
     assert left == ["ep0-ba1", "latest-sharded-rank0"]
     assert gap(resumed, two_ranks["plain"]) == 0
 
@@ -189,7 +194,7 @@ def test_one_name_for_every_checkpoint_survives_rotation(tmp_path):
 @pytest.mark.parametrize("earlier", ["ep0-ba2-rank0.pt", "ep0-ba2"])
 def test_an_earlier_runs_checkpoints_are_not_overwritten(tmp_path, earlier):
     (tmp_path / earlier).touch()
-    with pytest.raises(ComposerExtError, match="would overwrite"):
+    with raises("checkpoint-exists"):
         train(saved(tmp_path, 1))
     train(saved(tmp_path, 1, save_overwrite=True))
 
@@ -200,7 +205,7 @@ def test_a_diverged_run_does_not_replace_the_latest(tmp_path):
             if state.timestamp.batch == 2:
                 next(state.model.parameters()).data[0] = float("nan")
 
-    with pytest.raises(ComposerExtError, match="no checkpoint was saved"):
+    with raises("not-finite", naming="batch 2"):
         train(saved(tmp_path, 3, save_num_checkpoints_to_keep=1), [Diverges()])
     assert names(tmp_path) == ["ep0-ba1-rank0.pt", "latest-rank0.pt"]
 
@@ -228,7 +233,19 @@ def test_an_object_store_is_left_to_composers_saver():
     assert not any(isinstance(callback, callbacks.CheckpointSaver) for callback in ours)
 
 
-def test_composer_still_has_the_private_names_that_we_use():
-    assert "_save_checkpoint" in callbacks.CheckpointSaver.batch_checkpoint.__code__.co_names
-    assert "_save_checkpoint" in Trainer.save_checkpoint_to_save_folder.__code__.co_names
-    assert "_rng_state" in Trainer.__init__.__code__.co_names
+@pytest.mark.parametrize(
+    ("keys", "name"),
+    [
+        ({"max_duration": "1ba"}, "ep0-ba1-rank0.pt"),
+        ({"max_duration": "1ep", "save_interval": "1ep", "train_subset_num_batches": 1}, "ep1-ba1-rank0.pt"),
+        ({"only_composer_checkpoint": True}, "ep0-ba0-rank0.pt"),
+    ],
+    ids=["after a batch", "after an epoch", "without training"],
+)
+def test_every_save_is_atomic_whatever_composer_calls_its_own_method(tmp_path, monkeypatch, keys, name):
+    published = []
+    monkeypatch.setattr(saver, "publish", lambda *arguments: published.append(publish(*arguments)))
+    monkeypatch.delattr(callbacks.CheckpointSaver, "_save_checkpoint")
+    run(parse_config(saved(tmp_path, 1) | keys))
+    assert len(published) == 1
+    assert names(tmp_path) == [name, "latest-rank0.pt"]
