@@ -7,12 +7,13 @@ import pytest
 import torch
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
-from composer_ext import AdamMini, ComposerExtError
+from composer_ext import AdamMini
 from composer_ext.cli.main import main
 from composer_ext.optim.partition import UNPLACED, partition_model
 from composer_ext.train.build import build_trainer
 from composer_ext.train.config.load import load_config, parse_config
 from composer_ext.train.models.build import build_model
+from tests.expect import raises
 from tests.optim.models import Decoder, distance, train
 from tests.parallel import jobs
 from tests.ranks import run_ranks
@@ -123,11 +124,11 @@ def test_a_resume_is_exact_even_where_a_layer_never_had_a_gradient(dtype):
 def test_state_that_it_cannot_use_is_refused():
     model = Decoder()
     optimizer, state = saved_state(model)
-    with pytest.raises(ComposerExtError, match=r"does not fit `blocks\.0\.attn\.Wqkv\.weight`"):
+    with raises("adam-mini-state-mismatch", naming="blocks.0.attn.Wqkv.weight"):
         set_optimizer_state_dict(model, AdamMini(model, partition={"Wqkv": "element"}), copy.deepcopy(state))
-    with pytest.raises(ComposerExtError, match="not AdamMini's"):
+    with raises("adam-mini-other-state"):
         optimizer.load_state_dict(torch.optim.AdamW(model.parameters()).state_dict())
     assert state["param_groups"][0]["adam_mini_version"] == 1
     state["param_groups"][0]["adam_mini_version"] = 2
-    with pytest.raises(ComposerExtError, match="newer composer-ext"):
+    with raises("newer-format"):
         set_optimizer_state_dict(model, optimizer, state)

@@ -4,10 +4,10 @@ import composer.optim
 import pytest
 import torch
 
-from composer_ext import ComposerExtError
 from composer_ext.optim.build import build_optimizer
 from composer_ext.optim.decoupled import DecoupledAdamW, DecoupledLionW
 from composer_ext.optim.options import OptimizerConfig
+from tests.expect import raises
 from tests.train.models.small import mpt
 
 ADAMW = {"lr": 0.01, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 9e-4}
@@ -90,5 +90,5 @@ def test_groups_and_frozen_parameters_follow_their_patterns():
     assert [name for name, value in model.named_parameters() if not value.requires_grad] == [
         "model.transformer.wpe.weight"
     ]
-    with pytest.raises(ComposerExtError, match="matches no parameter"):
+    with raises("parameter-pattern-unmatched"):
         build_optimizer(OptimizerConfig(name="decoupled_adamw", disable_grad="lm_head"), model)

@@ -6,8 +6,8 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from composer_ext import AdamMini
-from composer_ext.errors import ComposerExtWarning
 from composer_ext.optim.partition import UNPLACED, partition_model
+from tests.expect import warns
 from tests.optim.models import Decoder, backward, hugging_face, train
 
 
@@ -20,7 +20,8 @@ def true_labels(model, layer, head_size, monkeypatch):
     seen = []
 
     def attention(query, key, value, *args, **keywords):
-        seen.extend(part[0, :, 0].long() for part in (query, key, value))
+        # There is one token. transformers 5 may lay the query heads of a group along the sequence.
+        seen.extend(part[0].flatten(0, 1).long() for part in (query, key, value))
         return query
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
@@ -104,7 +105,7 @@ def test_what_it_cannot_place_gets_plain_adam_and_one_warning():
     model.table = nn.Parameter(torch.ones(3, 4))
     for block in model.blocks:
         block.attn.mystery = nn.Linear(12, 12, bias=False)
-    with pytest.warns(ComposerExtWarning, match=r"blocks\.\*\.attn\.mystery\.weight, table") as caught:
+    with warns("adam-mini-role-unknown", naming="blocks.*.attn.mystery.weight, table") as caught:
         optimizer = AdamMini(model)
         train(model, optimizer, range(2))
     assert len(caught) == 1

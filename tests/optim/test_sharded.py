@@ -164,7 +164,7 @@ def test_a_rank_holds_only_its_share_of_the_state(worlds, name):
 
 def test_sharding_that_it_cannot_follow_is_refused(worlds):
     *fsdp1, twice = worlds[2][0]["refusals"]
-    assert all("does not run under FSDP1" in message and "FSDP_VERSION=2" in message for message in fsdp1)
+    assert all("[adam-mini-fsdp1]" in message and "FSDP_VERSION=2" in message for message in fsdp1)
     assert "one dimension of the mesh" in twice
 
 

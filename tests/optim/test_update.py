@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from composer_ext import AdamMini, ComposerExtError
+from composer_ext import AdamMini
+from tests.expect import raises
 from tests.memory import peak_bytes
 from tests.optim.models import Decoder, backward, distance, hugging_face, train
 
@@ -114,36 +115,36 @@ def test_parameters_replaced_behind_its_back_stop_the_step():
         model = Decoder()
     optimizer = AdamMini(model)
     model.to_empty(device="cpu")
-    with pytest.raises(ComposerExtError, match="not in its model"):
+    with raises("adam-mini-stray-parameters"):
         optimizer.step()
 
 
 def test_sparse_gradients_are_refused():
     model = nn.Embedding(4, 4, sparse=True)
     model(torch.tensor([1])).sum().backward()
-    with pytest.raises(ComposerExtError, match="sparse"):
+    with raises("adam-mini-parameter"):
         AdamMini(model).step()
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("settings", "id", "naming"),
     [
-        ({"lr": -1}, "optimizer.lr"),
-        ({"betas": (0.9, 1.0)}, "optimizer.betas.1"),
-        ({"eps": 0}, "optimizer.eps"),
-        ({"weight_decay": float("nan")}, "optimizer.weight_decay"),
-        ({"partition": {"Wqkv": "rows"}}, "Did you mean `row`"),
-        ({"partition": {"Wqvk": "row"}}, "Did you mean `Wqkv`"),
-        ({"partition": {"Wqkv": 3}}, "It has 20 rows"),
+        ({"lr": -1}, "settings", "optimizer.lr"),
+        ({"betas": (0.9, 1.0)}, "settings", "optimizer.betas.1"),
+        ({"eps": 0}, "settings", "optimizer.eps"),
+        ({"weight_decay": float("nan")}, "settings", "optimizer.weight_decay"),
+        ({"partition": {"Wqkv": "rows"}}, "settings", "`row`"),
+        ({"partition": {"Wqvk": "row"}}, "glob-unmatched", "`Wqkv`"),
+        ({"partition": {"Wqkv": 3}}, "adam-mini-head-size", "20 rows"),
     ],
 )
-def test_wrong_settings_are_named(settings, message):
-    with pytest.raises(ComposerExtError, match=message):
+def test_wrong_settings_are_named(settings, id, naming):
+    with raises(id, naming):
         AdamMini(Decoder(), **settings)
 
 
 def test_bare_parameters_are_refused():
-    with pytest.raises(ComposerExtError, match=r"Write AdamMini\(model\)"):
+    with raises("adam-mini-needs-model"):
         AdamMini(Decoder().parameters())
 
 

@@ -4,8 +4,8 @@ import pytest
 from composer.utils.parallelism import FSDPConfig
 
 from composer_ext.core.validation import validate
-from composer_ext.errors import ComposerExtError
 from composer_ext.parallel.fsdp_options import FSDPSettings
+from tests.expect import raises, refuses
 
 
 def settings(**keys):
@@ -40,7 +40,7 @@ def test_degrees_on_two_nodes_of_eight(keys, degrees):
     ],
 )
 def test_degrees_that_do_not_fit_are_refused(keys):
-    with pytest.raises(ComposerExtError, match="does not fit 16 ranks"):
+    with raises("fsdp-degrees", naming="16"):
         settings(**keys).degrees(16, 8)
 
 
@@ -68,17 +68,17 @@ def test_keys_that_do_nothing_are_named():
 
 
 @pytest.mark.parametrize(
-    ("keys", "message"),
+    ("keys", "naming"),
     [
-        ({"cpu_offload": True}, "cpu_offload: Only `false`"),
-        ({"sharding_stategy": "FULL_SHARD"}, "Did you mean `sharding_strategy`"),
-        ({"mixed_precision": "PUR"}, "Did you mean `PURE`"),
-        ({"state_dict_type": "local"}, "state_dict_type"),
-        ({"sharded_ckpt_prefix_dir": ""}, "a folder under save_folder"),
-        ({"data_parallel_shard_degree": 0}, "positive number or -1"),
-        ({"sharding_strategy": "NO_SHARD", "data_parallel_shard_degree": 2}, "shards nothing"),
+        ({"cpu_offload": True}, "`false`"),
+        ({"sharding_stategy": "FULL_SHARD"}, "`sharding_strategy`"),
+        ({"mixed_precision": "PUR"}, "`PURE`"),
+        ({"state_dict_type": "local"}, "local"),
+        ({"sharded_ckpt_prefix_dir": ""}, "save_folder"),
+        ({"data_parallel_shard_degree": 0}, "-1"),
+        ({"sharding_strategy": "NO_SHARD", "data_parallel_shard_degree": 2}, "NO_SHARD"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused(keys, message):
-    with pytest.raises(ComposerExtError, match=message):
+def test_what_cannot_be_honoured_is_refused(keys, naming):
+    with refuses(f"fsdp_config.{list(keys)[-1]}", naming=naming):
         settings(**keys)

@@ -10,7 +10,6 @@ from composer import Callback
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
-from composer_ext.errors import ComposerExtError
 from composer_ext.parallel.fsdp_options import FSDPSettings
 from composer_ext.parallel.layout import RankLayout
 from composer_ext.parallel.mesh import build_mesh
@@ -18,6 +17,7 @@ from composer_ext.parallel.shard import shard
 from composer_ext.train.build import _microbatch_size, build_trainer
 from composer_ext.train.config.load import parse_config
 from composer_ext.train.context import run_context
+from tests.expect import raises
 from tests.memory import peak_bytes
 from tests.parallel.jobs import EVAL, gap, on_ranks, settings, train
 
@@ -182,13 +182,13 @@ def test_a_key_that_does_nothing_is_named(two_ranks):
     "keys", [clipping("adaptive", 0.01), {"algorithms": {"ema": {}}}, {"callbacks": {"optimizer_monitor": {}}}]
 )
 def test_what_needs_whole_weights_is_refused(keys):
-    with pytest.raises(ComposerExtError, match="can't be used with fsdp_config"):
+    with raises("needs-whole-weights"):
         train(settings(fsdp_config={"state_dict_type": "sharded"}, **keys))
 
 
 def test_auto_microbatching_on_sharded_gpus_points_to_the_planner():
     config = parse_config(settings(fsdp_config={"state_dict_type": "sharded"}, device_train_microbatch_size="auto"))
-    with pytest.raises(ComposerExtError, match="composer-ext plan"):
+    with raises("auto-microbatch-with-fsdp"):
         _microbatch_size(
             config, run_context(config, RankLayout.of(config.fsdp_config, 1, 1)), SimpleNamespace(name="gpu")
         )

@@ -33,8 +33,8 @@ def test_units_inside_a_checkpoint_change_no_bit(runs, wrapper, mode):
 
 def test_a_checkpoint_inside_an_fsdp1_unit_is_exact_or_refused(runs):
     assert gap(runs["FSDP1", "ffn"]["result"], runs["FSDP1", "none"]["result"]) == 0
-    assert "must hold whole FSDP units" in runs["FSDP1", "ffn", "reentrant"].problem
+    assert runs["FSDP1", "ffn", "reentrant"].id == "reentrant-splits-unit"
 
 
 def test_a_unit_that_casts_its_inputs_is_refused_inside_a_checkpoint(runs):
-    assert "can't lie inside a non-reentrant checkpoint" in runs["FSDP2", "casting"].problem
+    assert runs["FSDP2", "casting"].id == "unit-inside-checkpoint"

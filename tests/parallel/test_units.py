@@ -2,9 +2,9 @@ import pytest
 from torch import nn
 
 from composer_ext.core.options import Options
-from composer_ext.errors import ComposerExtError
 from composer_ext.parallel.fsdp_options import FSDPSettings
 from composer_ext.parallel.units import choose_units
+from tests.expect import raises
 
 
 def block():
@@ -38,18 +38,18 @@ def test_fsdp_reshard_covers_the_units_inside_a_block_and_overrides_the_strategy
 
 
 @pytest.mark.parametrize(
-    ("keywords", "message"),
+    ("keywords", "id", "naming"),
     [
-        ({"fsdp_units": "embed"}, "not in a block"),
-        ({"fsdp_units": "experts"}, "no forward"),
-        ({"fsdp_units": "drop"}, "matches nothing"),
-        ({"fsdp_units": "attn", "compile": True}, "inside a compiled block"),
-        ({"tie": True}, "one tied weight"),
-        ({"tie": True, "fsdp_units": "blocks.1"}, "`blocks.1` can't be an FSDP unit"),
+        ({"fsdp_units": "embed"}, "fsdp-unit", "`embed`"),
+        ({"fsdp_units": "experts"}, "fsdp-unit", "experts`"),
+        ({"fsdp_units": "drop"}, "glob-unmatched", "drop"),
+        ({"fsdp_units": "attn", "compile": True}, "fsdp-unit", "`compile: false`"),
+        ({"tie": True}, "fsdp-unit", "weight`"),
+        ({"tie": True, "fsdp_units": "blocks.1"}, "fsdp-unit", "`blocks.1`"),
     ],
 )
-def test_refused_units(keywords, message):
-    with pytest.raises(ComposerExtError, match=message):
+def test_refused_units(keywords, id, naming):
+    with raises(id, naming):
         choose(**keywords)
 
 

@@ -5,9 +5,9 @@ import torch
 from composer import Callback
 from torch.profiler import ProfilerActivity, profile
 
-from composer_ext.errors import ComposerExtError
 from composer_ext.train.build import build_trainer
 from composer_ext.train.config.load import parse_config
+from tests.expect import raises
 from tests.memory import peak_bytes
 from tests.parallel.exactness import MODES, ours
 from tests.parallel.jobs import EVAL, gap, on_ranks, train, weights_of
@@ -127,7 +127,7 @@ def test_fp8_all_gather_needs_equal_shards():
 
     trainer = build_trainer(parse_config(ours(FP8, NONE)))
     trainer.close()
-    with pytest.raises(ComposerExtError, match="32 rows do not divide among 3 ranks"):
+    with raises("all-gather-uneven", naming="32 rows"):
         gather_in_fp8(trainer.state.model, 3)
 
 

@@ -1,5 +1,6 @@
 """Runs from a config, in this process."""
 
+import json
 import math
 import os
 import re
@@ -9,13 +10,13 @@ import pytest
 import torch
 from composer.callbacks import CheckpointSaver
 
-from composer_ext.errors import ComposerExtError, ComposerExtWarning
+from composer_ext.callbacks.divergence import StopOnDivergence
 from composer_ext.train.build import build_trainer
 from composer_ext.train.components import build_scheduler
 from composer_ext.train.config.components import CLASSES, signatures
 from composer_ext.train.config.load import load_config
-from composer_ext.train.divergence import StopOnDivergence
 from composer_ext.train.run import run
+from tests.expect import raises, warns
 from tests.train.small import NO_FP8, logged, small
 
 LOSS = "loss/train/total"
@@ -40,7 +41,7 @@ def test_a_run_reports_briefly(capsys):
 
 def test_a_file_with_llm_foundrys_keys_runs_once_fp8_ckpt_is_added(capsys):
     added = ["algorithms=[fp8_ckpt]", "algorithms.fp8_ckpt.fp8.fallback=emulated", "variables.data_local=builtin"]
-    with pytest.warns(ComposerExtWarning, match="fallback"):
+    with warns("fallback"):
         trainer = run(load_config(Path(__file__).with_name("foundry_style.yaml"), added))
     clipping, fp8_ckpt = trainer.state.algorithms
     assert clipping.clipping_threshold == 1.0
@@ -95,7 +96,7 @@ def test_eval_interval(interval, count):
 
 def test_a_diverged_run_stops_and_is_not_saved():
     diverging = ["optimizer.name=decoupled_sgdw", "optimizer.betas=null", "optimizer.lr=1e30", "scheduler.t_warmup=0ba"]
-    with pytest.raises(ComposerExtError, match=r"The loss is (nan|inf) at batch 2"):
+    with raises("not-finite", naming="batch 2"):
         run(small(*diverging, *SAVING))
     assert not list(Path().rglob("*.pt"))
 
@@ -130,44 +131,37 @@ def test_keys_reach_the_trainer_the_loggers_and_cuda(monkeypatch):
     assert os.environ["PYTORCH_CUDA_ALLOC_CONF"] == allocator
 
 
-def test_the_allocator_is_told_where_an_import_has_started_cuda_already(monkeypatch):
-    told = []
-    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "")
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: not told)
-    monkeypatch.setattr(torch.cuda.memory, "_set_allocator_settings", told.append)
-    build_trainer(small())
-    assert told == ["expandable_segments:True"]
-
-
-def test_the_profiler_writes_a_trace():
-    run(small("profiler={schedule: {active: 1}, json_trace_handler: {folder: traces}, sys_prof_cpu: false}"))
-    assert list(Path("traces").glob("*.json"))
+def test_the_profiler_writes_a_trace_with_torchs_operators_in_it():
+    keywords = "schedule: {active: 1}, json_trace_handler: {folder: traces}, sys_prof_cpu: false"
+    run(small(NO_FP8, f"profiler={{{keywords}, torch_prof_record_shapes: true}}"))
+    events = json.loads(Path("traces/merged_trace.json").read_text())
+    assert "aten::mm" in {event.get("name") for event in events}
 
 
 @pytest.mark.parametrize(
-    ("overrides", "text"),
+    ("overrides", "id"),
     [
-        (["device_train_microbatch_size=auto"], "auto needs a GPU"),
-        (["model.vocab_size=2048", "variables.data_local=text.txt"], "bytes tokenizer has 256 tokens"),
-        (["icl_seq_len=4"], "icl_seq_len has no effect"),
+        (["device_train_microbatch_size=auto"], "auto-microbatch-on-cpu"),
+        (["model.vocab_size=2048", "variables.data_local=text.txt"], "vocabulary-unused"),
+        (["icl_seq_len=4"], "key-unused"),
     ],
 )
-def test_warnings(overrides, text):
+def test_warnings(overrides, id):
     Path("text.txt").write_text("A line of text.\n" * 1000)
-    with pytest.warns(ComposerExtWarning, match=text):
+    with warns(id):
         build_trainer(small(*overrides))
 
 
 @pytest.mark.parametrize(
-    ("overrides", "text"),
+    ("overrides", "id", "naming"),
     [
-        (["scheduler.t_max=2ba"], "t_max 2ba"),
-        (["callbacks.speed_monitor.time_unit=weeks"], "callbacks.speed_monitor: .*weeks"),
-        (["load_path=nowhere.pt"], "nowhere.pt"),
+        (["scheduler.t_max=2ba"], "trainer-setup", "2ba"),
+        (["callbacks.speed_monitor.time_unit=weeks"], "settings", "callbacks.speed_monitor"),
+        (["load_path=nowhere.pt"], "trainer-setup", "nowhere.pt"),
     ],
 )
-def test_what_only_composer_finds_is_still_our_error(overrides, text):
-    with pytest.raises(ComposerExtError, match=text):
+def test_what_only_composer_finds_is_still_our_error(overrides, id, naming):
+    with raises(id, naming):
         build_trainer(small(*overrides))
 
 

@@ -1,4 +1,8 @@
-"""`${...}` in a config. OmegaConf resolves it, once it is known to be harmless and to end."""
+"""`${...}` in a config. OmegaConf resolves it, once it is known to be harmless and to end.
+
+OmegaConf limits what YAML's aliases expand to, but not what references do, and it can't be told to use one resolver
+only. A dozen lines that each refer nine times to the line before would fill any memory.
+"""
 
 import re
 from collections.abc import Iterator

@@ -117,7 +117,7 @@ def _first_surrogate(text: str) -> str:
 
 def _require_utf8(path: Path, first_line: int, text: str) -> None:
     # Bytes that are not UTF-8 were read as surrogates. UTF-16 and binary files are full of NULs.
-    if bad := _first_surrogate(text) or "\0" * ("\0" in text):
+    if bad := _first_surrogate(text) or ("\0" if "\0" in text else ""):
         line = first_line + text.count("\n", 0, text.index(bad))
         raise ComposerExtError(
             f"{path}, line {line}: the file is not UTF-8 text.",

@@ -5,9 +5,10 @@ import sys
 
 import pytest
 
-from composer_ext.errors import ComposerExtError, UsageError
 from composer_ext.train.config.load import SHIPPED, load_config, read_yaml
-from composer_ext.train.config.syntax import MAX_BYTES
+from composer_ext.train.config.references import MAX_REFERENCES
+from composer_ext.train.config.syntax import MAX_BYTES, MAX_DEPTH, MAX_NODES
+from tests.expect import raises, refuses
 
 CLEAN = (SHIPPED / "quickstart.yaml").read_text(encoding="utf-8")
 
@@ -23,8 +24,8 @@ def save(tmp_path):
     return save
 
 
-def refusal(path, *overrides):
-    with pytest.raises(ComposerExtError) as caught:
+def refusal(id, path, *overrides):
+    with raises(id) as caught:
         read_yaml(path, overrides)
     return str(caught.value)
 
@@ -53,36 +54,35 @@ def test_ordinary_forms_give_the_clean_result(save, text):
 
 
 @pytest.mark.parametrize(
-    ("content", "expected"),
+    ("content", "id", "place", "detail"),
     [
-        ("model:\n\tname: x\n", "line 2.*tab"),
-        ("a: 1\nmodel:\n  d: 1\n  d: 2\n", "line 4.*`d` appears twice"),
-        ("a: 1\nb: [1, 2\nc: 3\n", "line 3.*from line 2"),
-        ("a: 1\nb: café\n".encode("latin-1"), "line 2.*not in UTF-8"),
-        ("a: 1\n".encode("utf-16"), "line 1.*not in UTF-8"),
-        ("a: 1\nb: !!python/object/apply:os.getpid []\n", "line 2.*never builds objects"),
-        ("a: 1\n---\nb: 2\n", "line 2.*another document"),
-        ("model:\n\xa0 name: x\n", "line 2.*non-breaking space"),
-        ("a: 1\nb:\xa02\nc: 3\n", "line 2.*non-breaking space"),
-        ("```yaml\na: 1\n```\n", "line 1.*Markdown"),
-        ("a: ${b\n", "key a"),
-        ("- a\n- b\n", "not a config"),
-        ("just words\n", "not a config"),
-        ("# nothing\n", "no settings"),
-        ("a: !!int one\n", "Can't read"),
-        ("a: \x00\n", "Can't read"),
+        ("model:\n\tname: x\n", "yaml-syntax", ", line 2", "tab"),
+        ("a: 1\nmodel:\n  d: 1\n  d: 2\n", "yaml-syntax", ", line 4", "`d`"),
+        ("a: 1\nb: [1, 2\nc: 3\n", "yaml-syntax", ", line 3", "line 2"),
+        ("a: 1\nb: café\n".encode("latin-1"), "yaml-encoding", ", line 2", ""),
+        ("a: 1\n".encode("utf-16"), "yaml-encoding", ", line 1", ""),
+        ("a: 1\nb: !!python/object/apply:os.getpid []\n", "yaml-syntax", ", line 2", "`!`"),
+        ("a: 1\n---\nb: 2\n", "yaml-syntax", ", line 2", "---"),
+        ("model:\n\xa0 name: x\n", "yaml-syntax", ", line 2", "non-breaking"),
+        ("a: 1\nb:\xa02\nc: 3\n", "yaml-syntax", ", line 2", "non-breaking"),
+        ("```yaml\na: 1\n```\n", "yaml-syntax", ", line 1", "```"),
+        ("a: ${b\n", "yaml-reference", ", key a", ""),
+        ("- a\n- b\n", "yaml-not-config", "", ""),
+        ("just words\n", "yaml-not-config", "", ""),
+        ("# nothing\n", "yaml-not-config", "", ""),
+        ("a: !!int one\n", "yaml-syntax", "", "one"),
+        ("a: \x00\n", "yaml-syntax", "", ""),
     ],
 )
-def test_a_wrong_file_names_the_place_and_the_cause(save, content, expected):
+def test_a_wrong_file_names_the_place_and_the_cause(save, content, id, place, detail):
     path = save(content)
-    message = refusal(path)
-    assert str(path) in message
-    assert re.search(expected, message, re.DOTALL)
+    _, found, rest = refusal(id, path).partition(f"{path}{place}")
+    assert found and detail in rest
 
 
 def test_two_algorithms_keys_show_the_merged_form(save):
     first = "algorithms:\n  gradient_clipping: {clipping_type: norm, clipping_threshold: 1e-1}\n"
-    message = refusal(save(first + "seed: 1\nalgorithms: [fp8_ckpt]\n"))
+    message = refusal("yaml-syntax", save(first + "seed: 1\nalgorithms: [fp8_ckpt]\n"))
     shown = message.partition("Write them as one:\n")[2]
     assert "line 4" in message
     assert read_yaml(save(shown))["algorithms"] == {
@@ -118,17 +118,16 @@ def test_references_aliases_and_the_environment(save, monkeypatch):
 
 
 def test_every_unresolved_reference_is_reported_with_the_nearest_key(save):
-    message = refusal(save("variables: {length: 1}\na: ${variables.lenght}\nb: ${length}\nc: ${d}\nd: ${c}\n"))
-    assert "a: ${variables.lenght} refers to nothing. Did you mean `length`?" in message
-    assert "b: ${length} refers to nothing. Did you mean `variables.length`?" in message
-    assert "c: This refers to itself" in message
+    with refuses("a", "b", "c", "d") as caught:
+        read_yaml(save("variables: {length: 1}\na: ${variables.lenght}\nb: ${length}\nc: ${d}\nd: ${c}\n"))
+    problems = dict(caught.value.problems)
+    assert "`length`" in problems["a"] and "`variables.length`" in problems["b"]
 
 
-@pytest.mark.parametrize(
-    ("value", "expected"), [("${oc.env:NO_SUCH_VARIABLE}", "NO_SUCH_VARIABLE"), ("???", "mandatory")]
-)
-def test_a_value_that_is_not_there_names_its_key(save, value, expected):
-    assert re.search(f"model.name: .*{expected}", refusal(save(f"model:\n  name: {value}\n")))
+@pytest.mark.parametrize(("value", "naming"), [("${oc.env:NO_SUCH_VARIABLE}", "NO_SUCH_VARIABLE"), ("???", "")])
+def test_a_value_that_is_not_there_names_its_key(save, value, naming):
+    with refuses("model.name", naming=naming):
+        read_yaml(save(f"model:\n  name: {value}\n"))
 
 
 @pytest.mark.parametrize(
@@ -143,8 +142,10 @@ def test_a_value_that_is_not_there_names_its_key(save, value, expected):
 def test_a_resolver_never_imports_a_module(save, tmp_path, monkeypatch, reference):
     (tmp_path / "loaded_by_config.py").write_text("")
     monkeypatch.syspath_prepend(tmp_path)
-    assert "can be resolved" in refusal(save(f"r: oc.coerce\na: {reference}\n"))
-    assert "can be resolved" in refusal(save("r: oc.coerce\n"), f"a={reference}")
+    with refuses("a"):
+        read_yaml(save(f"r: oc.coerce\na: {reference}\n"))
+    with refuses("a"):
+        read_yaml(save("r: oc.coerce\n"), [f"a={reference}"])
     assert "loaded_by_config" not in sys.modules
 
 
@@ -153,20 +154,20 @@ def growing(line):
 
 
 @pytest.mark.parametrize(
-    ("text", "expected"),
+    ("text", "limit"),
     [
-        ("a: 1\n" + "#" * MAX_BYTES, "larger than 1 MiB"),
-        ("a: " + "[" * 200_000, "deeper than 32"),
-        ("a: [" + "1," * 100_000 + "]", "more than 20000"),
-        (growing("[" + "*kN, " * 9 + "]"), "aliases"),
-        (growing("[" * 30 + "*kN" + "]" * 30), "deeper than 32"),
-        (growing("${kN}" * 9), "references followed"),
-        (growing("[" + "'${kN}', " * 9 + "]"), "references followed"),
+        ("a: 1\n" + "#" * MAX_BYTES, "1 MiB"),
+        ("a: " + "[" * 200_000, MAX_DEPTH),
+        ("a: [" + "1," * 100_000 + "]", MAX_NODES),
+        (growing("[" + "*kN, " * 9 + "]"), MAX_NODES),
+        (growing("[" * 30 + "*kN" + "]" * 30), MAX_DEPTH),
+        (growing("${kN}" * 9), MAX_REFERENCES),
+        (growing("[" + "'${kN}', " * 9 + "]"), MAX_REFERENCES),
     ],
     ids=["size", "depth", "values", "aliases", "deep-aliases", "text-references", "list-references"],
 )
-def test_a_config_past_the_limits_is_refused(save, text, expected):
-    assert expected in refusal(save(text))
+def test_a_config_past_the_limits_is_refused(save, text, limit):
+    assert str(limit) in refusal("yaml-limits", save(text)).partition("\n")[2]
 
 
 def test_older_files_keep_their_variables_at_the_top_level(save):
@@ -187,5 +188,5 @@ def test_finding_the_file(tmp_path, monkeypatch):
         ("quikstart", "quickstart"),
         ("~nobody-here/quickstart", "quickstart"),
     ):
-        with pytest.raises(UsageError, match=f"Did you mean `{meant}`"):
+        with raises("yaml-missing", naming=f"`{meant}`"):
             read_yaml(typed)

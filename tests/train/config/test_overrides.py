@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from composer_ext.errors import ComposerExtError, UsageError
 from composer_ext.train.config.load import load_config, parse_override, read_yaml
 from composer_ext.train.config.overrides import with_value
+from tests.expect import raises
 
 CLIPPING = {"clipping_type": "norm", "clipping_threshold": 1.0}
 
@@ -67,17 +68,17 @@ def test_overrides_apply_in_order_and_before_references():
 
 
 @pytest.mark.parametrize(
-    ("override", "expected"),
+    ("override", "id", "naming"),
     [
-        ("variables.data_locl=corpus", "variables.data_locl: Nothing .* Did you mean `data_local`"),
-        ("data_local=corpus", "data_local: .* Did you mean `variables.data_local`"),
-        ("optimizer.betas.2=0.5", "a list of 2"),
-        ("model.max_seq_len.x=1", "is a reference"),
-        ("algorithms=[ema,ema]", "listed twice"),
+        ("variables.data_locl=corpus", "settings", "`data_local`"),
+        ("data_local=corpus", "settings", "`variables.data_local`"),
+        ("optimizer.betas.2=0.5", "override-path", "optimizer.betas.2"),
+        ("model.max_seq_len.x=1", "override-path", "model.max_seq_len.x"),
+        ("algorithms=[ema,ema]", "settings", "algorithms.ema"),
     ],
 )
-def test_an_override_that_would_do_nothing_is_refused(override, expected):
-    with pytest.raises(ComposerExtError, match=expected):
+def test_an_override_that_would_do_nothing_is_refused(override, id, naming):
+    with raises(id, naming):
         load_config("quickstart", [override])
 
 

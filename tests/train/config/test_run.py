@@ -1,14 +1,13 @@
 """The top-level keys: each is honoured, refused or warned about."""
 
-import re
 import subprocess
 import sys
 
 import pytest
 
 from composer_ext.core.validation import SettingsError
-from composer_ext.errors import ComposerExtError
 from composer_ext.train.config.load import SHIPPED, load_config
+from tests.expect import raises
 
 NO_FP8 = "algorithms.fp8_ckpt=false"
 CLIPPING, STOPPER = "algorithms.gradient_clipping", "callbacks.early_stopper"
@@ -143,7 +142,7 @@ def test_fsdp_config_alone_asks_for_checkpointing():
 def test_batch_sizes():
     config = load_config("mpt-3b")
     assert (config.device_batch_size(8), config.microbatch_size(8), config.microbatch_size(128)) == (64, 8, 4)
-    with pytest.raises(ComposerExtError, match=re.escape("global_train_batch_size=513")):
+    with raises("batch-size", naming="global_train_batch_size=513"):
         config.device_batch_size(3)
 
 

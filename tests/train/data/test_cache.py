@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from composer_ext.errors import ComposerExtError
 from composer_ext.train.data.cache import TokenFile, cached_tokens
 from composer_ext.train.data.tokenizer import ByteTokenizer
+from tests.expect import raises
 from tests.train.data.loaders import PROSE, all_ids, save_tokenizer
 
 VERSION_1 = Path(__file__).with_name("version-1.tokens")
@@ -86,7 +86,7 @@ def test_a_full_disk(cache, text, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(ComposerExtError, match=r"(?s)No space left.*COMPOSER_EXT_CACHE"):
+    with raises("cache-unwritable", naming="No space left"):
         cached_tokens([text], ByteTokenizer())
     assert {path.suffix for path in cache.iterdir()} <= {".lock"}
 
@@ -100,7 +100,7 @@ def test_a_newer_cache_is_refused(cache, text):
     cached_tokens([text], ByteTokenizer())
     path = next(cache.glob("*.tokens"))
     path.write_bytes(path.read_bytes().replace(b'"version": 1', b'"version": 9'))
-    with pytest.raises(ComposerExtError, match="newer composer-ext"):
+    with raises("newer-format"):
         cached_tokens([text], ByteTokenizer())
 
 

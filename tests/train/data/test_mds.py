@@ -7,8 +7,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from composer_ext.errors import ComposerExtError, ComposerExtWarning
 from composer_ext.train.data.build import warn_if_not_held_out
+from tests.expect import raises, warns
 from tests.train.data.loaders import batches, loader, numbered_mds, numbered_text, numbers, rows, write_mds
 
 pytestmark = pytest.mark.filterwarnings("error::composer_ext.errors.ComposerExtWarning")
@@ -26,53 +26,53 @@ def test_local_shards_give_what_streaming_gives(tmp_path, compression):
 
 def test_splits(tmp_path):
     numbered_mds(tmp_path / "train", 4)
-    with pytest.raises(ComposerExtError, match=r"(?s)MDS shards in subfolders.*`split`"):
+    with raises("data-ambiguous"):
         loader(tmp_path)
-    with pytest.raises(ComposerExtError, match=r"(?s)no split `val`.*It has train"):
+    with raises("split-missing", naming="`val`"):
         loader(tmp_path, split="val")
     numbered_mds(tmp_path / "val", 4)
     warn_if_not_held_out(loader(tmp_path, split="train"), loader(tmp_path, split="val", train=False))
-    with pytest.warns(ComposerExtWarning, match="also trained on"):
+    with warns("eval-overlaps-training"):
         warn_if_not_held_out(loader(tmp_path, split="train"), loader(tmp_path / "train", train=False))
 
 
 def test_older_tokens_stored_as_bytes(tmp_path):
     write_mds(tmp_path, [{"tokens": np.arange(8, dtype=np.int32).tobytes()}] * 2, {"tokens": "bytes"})
     assert rows(loader(tmp_path, token_encoding_type="int32")) == [list(range(8))] * 2
-    with pytest.raises(ComposerExtError, match="token_encoding_type"):
+    with raises("token-beyond-vocabulary", naming="token_encoding_type"):
         rows(loader(tmp_path, length=4))
 
 
 def test_rows_that_do_not_fit_are_cut_or_padded_with_a_warning(tmp_path):
     write_mds(tmp_path / "text", [{"text": "abc"}, {"text": "longer than eight"}], {"text": "str"})
-    with pytest.warns(ComposerExtWarning, match="cut or padded"):
+    with warns("rows-not-packed"):
         assert list(map(bytes, rows(loader(tmp_path / "text")))) == [b"abc", b"longer t"]
-    with pytest.warns(ComposerExtWarning, match="8 tokens and max_seq_len is 7"):
+    with warns("row-length-differs", naming="8 tokens"):
         assert rows(loader(numbered_mds(tmp_path / "tokens", 2), length=7)) == [list(b"0000000"), list(b"0000001")]
 
 
 def test_other_columns_are_refused_and_never_unpickled(tmp_path):
     write_mds(tmp_path / "chat", [{"prompt": "a", "response": "b"}], {"prompt": "str", "response": "str"})
-    with pytest.raises(ComposerExtError, match=r"(?s)not pretraining data.*prompt, response"):
+    with raises("data-columns", naming="prompt, response"):
         loader(tmp_path / "chat")
-    with pytest.raises(ComposerExtError, match="unsafe type"):
+    with raises("shard-unreadable", naming="unsafe type"):
         loader(write_mds(tmp_path / "pickled", [{"tokens": [1, 2]}], {"tokens": "pkl"}))
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_late_id_beyond_the_vocabulary(tmp_path, workers):
     write_mds(tmp_path, [{"tokens": np.full(8, value, np.int32)} for value in (1, 2, 3, 1000)])
-    with pytest.raises(ComposerExtError, match=r"^The token id 1000"):
+    with raises("token-beyond-vocabulary", naming="1000"):
         batches(loader(tmp_path, outer={"num_workers": workers}))
 
 
 def test_a_shard_that_is_cut_short_or_missing(tmp_path):
     shard = numbered_mds(tmp_path, 50) / "shard.00001.mds"
     os.truncate(shard, shard.stat().st_size - 4)
-    with pytest.raises(ComposerExtError, match=r"(?s)shard\.00001\.mds.*the index says"):
+    with raises("shard-unreadable", naming="shard.00001.mds"):
         batches(loader(tmp_path))
     shard.unlink()
-    with pytest.raises(ComposerExtError, match=r"shard\.00001\.mds"):
+    with raises("shard-unreadable", naming="shard.00001.mds"):
         batches(loader(tmp_path))
 
 
@@ -102,9 +102,9 @@ def test_a_remote_is_fetched_as_it_is_needed(tmp_path):
     spec = loader(tmp_path / "local", **settings)
     assert len(list(tmp_path.glob("local/train/*.mds"))) == 1
     assert numbers(rows(spec)) == numbers(rows(loader(**settings))) == list(range(50))
-    with pytest.raises(ComposerExtError, match="another remote"):
+    with raises("remote-unused"):
         loader(tmp_path / "local", remote=str(tmp_path / "other"), split="train")
-    with pytest.raises(ComposerExtError, match=r"index\.json of .*other"):
+    with raises("shard-unreadable", naming="index.json"):
         loader(tmp_path / "new", remote=str(tmp_path / "other"), download_retry=1)
 
 
@@ -112,7 +112,7 @@ def test_a_bad_download_is_not_trusted_the_second_time(tmp_path):
     shard = numbered_mds(tmp_path / "remote", 4, hashes=["xxh64"]) / "shard.00000.mds"
     shard.write_bytes(shard.read_bytes()[:-1] + b"\1")
     for _ in range(2):
-        with pytest.raises(ComposerExtError, match="Checksum failure"):
+        with raises("shard-unreadable", naming="Checksum"):
             loader(tmp_path / "local", remote=str(tmp_path / "remote"), validate_hash="xxh64")
 
 
@@ -123,7 +123,7 @@ def test_cache_limit(tmp_path):
         seen += numbers(batch["input_ids"].tolist())
         assert sum(file.stat().st_size for file in tmp_path.glob("local/*.mds")) <= 6000
     assert sorted(seen) == sorted(numbers(rows(spec))) == list(range(400))
-    with pytest.raises(ComposerExtError, match="too small"):
+    with raises("cache-limit"):
         loader(tmp_path / "local", cache_limit=1000, **settings)
 
 
@@ -145,5 +145,5 @@ def test_a_killed_job_does_not_block_the_next(tmp_path):
 def test_without_the_extra(tmp_path, monkeypatch):
     numbered_mds(tmp_path, 4)
     monkeypatch.setitem(sys.modules, "streaming.base.world", None)
-    with pytest.raises(ComposerExtError, match=r"\[streaming\]"):
+    with raises("extra-missing", naming="[streaming]"):
         loader(tmp_path)

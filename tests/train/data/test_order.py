@@ -9,9 +9,9 @@ from composer.models import ComposerModel
 from hypothesis import given
 from hypothesis import strategies as st
 
-from composer_ext.errors import ComposerExtError, ComposerExtWarning
 from composer_ext.train.data.batches import RankSampler
 from composer_ext.train.data.order import Order
+from tests.expect import raises, warns
 from tests.ranks import run_ranks
 from tests.train.data.loaders import loader, numbered_mds, numbered_text, numbers, rows
 
@@ -86,9 +86,9 @@ def test_reading_leaves_the_global_generators_alone(tmp_path, workers):
 def test_resuming_on_other_data_or_from_a_newer_version(tmp_path):
     path = numbered_text(tmp_path / "a.txt", 40)
     state = loader(path).dataloader.dataset.state_dict(6, True)
-    with pytest.warns(ComposerExtWarning, match="other data"):
+    with warns("data-changed"):
         loader(path, shuffle=True).dataloader.dataset.load_state_dict(state)
-    with pytest.raises(ComposerExtError, match="newer composer-ext"):
+    with raises("newer-format"):
         loader(path).dataloader.dataset.load_state_dict(state | {"version": 2})
 
 
@@ -158,7 +158,7 @@ def on_two_ranks(folder, cache):
     rank = torch.distributed.get_rank()
     resumed = train(folder / "a.txt", 3, "7ba", load_path=str(folder / "2.pt"))
     remote = loader(folder / "copy", remote=str(folder / "mds"), shuffle=True, batch=1)
-    with pytest.raises(ComposerExtError, match="Rank 1 has other data"):
+    with raises("ranks-data-differ", naming="Rank 1"):
         loader(folder / "a.txt", shuffle=True, shuffle_seed=rank)
     return resumed, numbers(rows(remote))
 

@@ -1,13 +1,11 @@
-import re
-
 import pytest
 
 from composer_ext.core.validation import validate
-from composer_ext.errors import ComposerExtError, ComposerExtWarning
 from composer_ext.train.config.data import LoaderConfig, TokenizerConfig
 from composer_ext.train.data import documents
 from composer_ext.train.data.build import warn_if_not_held_out
 from composer_ext.train.data.tokenizer import build_tokenizer
+from tests.expect import raises, refuses, warns
 from tests.train.data.loaders import (
     PROSE,
     all_ids,
@@ -48,54 +46,54 @@ def test_home_folder_in_the_path(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("name", "content", "id", "naming"),
     [
-        ("a.txt", "one\ntwo\ncafé".encode("cp1252"), "a.txt, line 3: the file is not UTF-8.*0xe9"),
-        ("a.txt", "hello".encode("utf-16"), "line 1: the file is not UTF-8"),
-        ("a.txt", "hello".encode("utf-16-le"), "line 1: the file is not UTF-8"),
-        ("a.jsonl", '{"text": "a"}\n{"text": "é"}'.encode("cp1252"), "line 2: the file is not UTF-8"),
-        ("a.jsonl", b'{"text": "a"}\n\n{"body": "b"}', "a.jsonl, line 3.*no `text` key.*body"),
-        ("a.jsonl", b'{"text": null}', "line 1.*null, not a string"),
-        ("a.jsonl", b'[{"text": "a"}]', "not an object"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": "b', "line 2: the row is not JSON"),
-        ("a.jsonl", b"[" * 100_000, "not JSON"),
-        ("a.jsonl", b'{"text": "\\ud83d"}', "half of a character"),
-        ("a.txt", b" \n\n", "no text in"),
-        ("a.jsonl", b"", "no text in"),
-        ("a.txt", b"short", "6 tokens, and one sample needs 8"),
-        ("a.txt", b"one sample", "less than one batch.*1 samples of 8 tokens, and a batch takes 2"),
-        ("a.txt", "é".encode() * 20, "token id 195 .*beyond the model's vocabulary"),
-        ("a.csv", b"text", "a.csv is not a .txt or .jsonl"),
+        ("a.txt", "one\ntwo\ncafé".encode("cp1252"), "data-encoding", "a.txt, line 3"),
+        ("a.txt", "café".encode("cp1252"), "data-encoding", "0xe9"),
+        ("a.txt", "hello".encode("utf-16"), "data-encoding", "line 1"),
+        ("a.txt", "hello".encode("utf-16-le"), "data-encoding", "line 1"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "é"}'.encode("cp1252"), "data-encoding", "line 2"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"body": "b"}', "row-without-text", "a.jsonl, line 3"),
+        ("a.jsonl", b'{"body": "b"}', "row-without-text", "body"),
+        ("a.jsonl", b'{"text": null}', "row-without-text", "null"),
+        ("a.jsonl", b'[{"text": "a"}]', "row-without-text", "line 1"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "b', "row-not-json", "line 2"),
+        ("a.jsonl", b"[" * 100_000, "row-not-json", "line 1"),
+        ("a.jsonl", b'{"text": "\\ud83d"}', "row-without-text", "ud83d"),
+        ("a.txt", b" \n\n", "data-empty", "a.txt"),
+        ("a.jsonl", b"", "data-empty", "a.jsonl"),
+        ("a.txt", b"short", "data-too-small", "6 tokens"),
+        ("a.txt", b"one sample", "data-too-small", "global_train_batch_size"),
+        ("a.txt", "é".encode() * 20, "token-beyond-vocabulary", "195"),
+        ("a.csv", b"text", "data-missing", "a.csv"),
     ],
-    ids=lambda value: value[:30] if isinstance(value, str) else "",
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_wrong_file_gets_one_message(tmp_path, name, content, message):
+def test_a_wrong_file_gets_one_message(tmp_path, name, content, id, naming):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(ComposerExtError, match=re.compile(message, re.DOTALL)):
+    with raises(id, naming):
         loader(tmp_path / name, vocab_size=128)
 
 
 def test_a_missing_path_and_an_empty_folder(tmp_path):
-    with pytest.raises(ComposerExtError, match="does not exist"):
+    with raises("data-missing", naming="nothing"):
         loader(tmp_path / "nothing")
-    with pytest.raises(ComposerExtError, match="folder is empty"):
+    with raises("data-missing"):
         loader(tmp_path)
 
 
 def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(documents, "MAX_ROW_CHARACTERS", 32)
     path = write_jsonl(tmp_path / "a.jsonl", ["x" * 20, "x" * 21])
-    with pytest.raises(ComposerExtError, match="line 2: the row is too long"):
+    with raises("row-too-long", naming="line 2"):
         loader(path)
 
 
 def test_what_is_left_out_is_named(tmp_path):
     write_jsonl(tmp_path / "a.jsonl", ["one", "", "two", " "])
     (tmp_path / "b.jsonl.gz").write_bytes(b"")
-    with pytest.warns(ComposerExtWarning) as caught:
+    with warns("files-unused", "b.jsonl.gz"), warns("rows-empty", "line 2"):
         assert bytes(all_ids(tmp_path)) == b"one\0two\0"
-    assert "b.jsonl.gz" in str(caught[0].message)
-    assert "line 2: `text` is empty" in str(caught[1].message)
 
 
 @pytest.mark.parametrize("bos", [False, True])
@@ -118,7 +116,7 @@ def test_tokenizer_keywords(tmp_path):
     padded = build_tokenizer(TokenizerConfig(name=name, kwargs={"pad_token": "<pad>"}))
     assert (padded.vocab_size, padded.eos_token_id) == (plain.vocab_size + 1, 1)
     (tmp_path / "tokenizer.json").write_text("{")
-    with pytest.raises(ComposerExtError, match="could not be loaded"):
+    with raises("tokenizer-load"):
         build_tokenizer(TokenizerConfig(name=name))
 
 
@@ -139,7 +137,7 @@ def test_the_builtin_corpus_has_a_notice_and_a_held_out_part(capsys):
     trained, held_out = b"".join(map(bytes, rows(train))), rows(evaluation)
     assert len(held_out) > 100
     assert sum(bytes(row) in trained for row in held_out[:-1]) == 0
-    with pytest.warns(ComposerExtWarning, match="also trained on"):
+    with warns("eval-overlaps-training"):
         warn_if_not_held_out(train, loader("builtin", train=False, split="train"))
 
 
@@ -159,19 +157,19 @@ def test_text_without_splits_is_divided(tmp_path):
 def test_a_folders_own_splits(tmp_path):
     (tmp_path / "train").mkdir()
     numbered_text(tmp_path / "train" / "a.txt", 10)
-    with pytest.raises(ComposerExtError, match="no split `val`"):
+    with raises("split-missing", naming="`val`"):
         loader(tmp_path, split="val", train=False)
     (tmp_path / "val-00.txt").write_text("held out")
     assert numbers(rows(loader(tmp_path, split="train"))) == list(range(10))
     assert bytes(all_ids(tmp_path, split="val")) == b"held out\0"
-    with pytest.warns(ComposerExtWarning, match=r"also trained on.*val-00\.txt"):
+    with warns("eval-overlaps-training", naming="val-00.txt"):
         warn_if_not_held_out(loader(tmp_path), loader(tmp_path, split="val", train=False))
 
 
 def test_evaluating_on_the_training_file_under_another_name(tmp_path):
     path = numbered_text(tmp_path / "a.txt", 10)
     (tmp_path / "b.txt").symlink_to(path)
-    with pytest.warns(ComposerExtWarning, match="also trained on"):
+    with warns("eval-overlaps-training"):
         warn_if_not_held_out(loader(path), loader(tmp_path / "b.txt", train=False))
 
 
@@ -197,33 +195,30 @@ def test_token_counts_are_right_and_read_no_tensor(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("dataset", "message"),
+    ("dataset", "id", "naming"),
     [
-        ({"num_canonical_nodes": 2}, "num_canonical_nodes had no effect"),
-        ({"eos_token_id": 7}, "eos_token_id is 7"),
-        ({"max_seq_len": 4}, "the dataset's max_seq_len, 4"),
+        ({"num_canonical_nodes": 2}, "key-unused", "num_canonical_nodes"),
+        ({"eos_token_id": 7}, "eos-token-differs", "7"),
+        ({"max_seq_len": 4}, "sequence-length-differs", "4"),
     ],
 )
-def test_doubtful_settings_get_a_warning(tmp_path, dataset, message):
-    with pytest.warns(ComposerExtWarning, match=message):
+def test_doubtful_settings_get_a_warning(tmp_path, dataset, id, naming):
+    with warns(id, naming):
         loader(numbered_text(tmp_path / "a.txt", 4), **dataset)
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("settings", "key", "naming"),
     [
-        (
-            {"name": "finetuning", "dataset": {"hf_name": "x"}},
-            "(?s)A setting is wrong.*finetuning loader.*docs/llm-foundry.md",
-        ),
-        ({"dataset": {"local": "a", "shufle": True}}, "dataset.shufle: Unknown key. Did you mean `shuffle`"),
-        ({"dataset": {"remote": None}}, "Say where the data is"),
-        ({"dataset": {"local": "a", "streams": {"b": {"local": "b"}}}}, "not both"),
-        ({"dataset": {"streams": {"a": {"local": "a", "proportion": 1}, "b": {"local": "b"}}}}, "every stream"),
-        ({"dataset": {"local": "a", "batching_method": "stratified"}}, "Only `random`"),
-        ({"dataset": {"local": "a", "cache_limit": "1tb"}}, "no `remote`"),
+        ({"name": "finetuning", "dataset": {"hf_name": "x"}}, "name", "docs/llm-foundry.md"),
+        ({"dataset": {"local": "a", "shufle": True}}, "dataset.shufle", "`shuffle`"),
+        ({"dataset": {"remote": None}}, "dataset.local", ""),
+        ({"dataset": {"local": "a", "streams": {"b": {"local": "b"}}}}, "dataset.streams", ""),
+        ({"dataset": {"streams": {"a": {"local": "a", "proportion": 1}, "b": {"local": "b"}}}}, "dataset.streams", ""),
+        ({"dataset": {"local": "a", "batching_method": "stratified"}}, "dataset.batching_method", "`random`"),
+        ({"dataset": {"local": "a", "cache_limit": "1tb"}}, "dataset.cache_limit", "`remote`"),
     ],
 )
-def test_wrong_settings(settings, message):
-    with pytest.raises(ComposerExtError, match=message):
+def test_wrong_settings(settings, key, naming):
+    with refuses(f"train_loader.{key}", naming=naming):
         validate(LoaderConfig, settings, "train_loader")
