@@ -1,0 +1,135 @@
+"""Build each row's block, and count one forward and backward of it."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed._composable_state import _insert_module_state, _State
+
+from benchmarks import peer_blocks
+from benchmarks.counts.ledger import LEDGER, Counts
+from benchmarks.peer_blocks import Shape
+
+BF16 = torch.bfloat16
+
+
+def count(
+    block: nn.Module,
+    shape: Shape,
+    forward: Callable[[Tensor], Any] | None = None,
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    after_backward: Callable[[], None] = lambda: None,
+) -> Counts:
+    """The third microbatch, by when everything is compiled and set up. FSDP would have taken earlier gradients away."""
+    for _ in range(3):
+        block.zero_grad()
+        x = torch.empty(shape.batch, shape.length, shape.width, dtype=BF16, requires_grad=True)
+        LEDGER.counts = Counts()
+        with context():
+            output = (forward or block)(x)
+        output = output[0] if isinstance(output, tuple) else output
+        # The gradient is made where the block below would make it, so that nothing else holds it.
+        _Loss.apply(output).backward(torch.empty(()))
+        after_backward()
+    without = [name for name, tensor in [("input", x), *block.named_parameters()] if tensor.grad is None]
+    if without := [name for name in without if name == "input" or block.get_parameter(name).numel()]:
+        raise RuntimeError(f"No gradient reached {without}, so the count would be too low")
+    return LEDGER.counts
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, output: Tensor) -> Tensor:
+        context.like = {"size": output.shape, "dtype": output.dtype}
+        return torch.empty(())
+
+    @staticmethod
+    def backward(context: Any, _: Tensor) -> Tensor:
+        return torch.empty(**context.like)
+
+
+def show_as_fsdp2_unit(block: nn.Module) -> None:
+    """TE's layers look for this, and then cast each weight anew for backward instead of holding it in FP8."""
+    state = _State()
+    _insert_module_state(block, state)
+    block._get_fsdp_state = lambda: state
+
+
+def ours(shape: Shape, settings: dict[str, Any], fsdp2: bool) -> Counts:
+    from composer_ext.core.options import Options
+    from composer_ext.core.transform import transform
+
+    model = _our_model(shape)
+    applied = transform(model, Options.model_validate(settings))
+    (block,) = applied.blocks.values()
+    if fsdp2:
+        show_as_fsdp2_unit(block)
+
+    def context() -> AbstractContextManager[Any]:
+        applied.backend.start_step()
+        return applied.autocast("cpu", BF16, training=True)
+
+    with context():
+        args, kwargs = _other_arguments(model, block, shape)
+    return count(block, shape, lambda x: block(x, *args, **kwargs), context, applied.backend.finish_microbatch)
+
+
+def _our_model(shape: Shape) -> nn.Module:
+    """A model of one block, as the train script builds it, in the type that FSDP gathers its weights in."""
+    from composer_ext.train.config.model import HFConfig, MPTConfig
+    from composer_ext.train.models.build import build_model
+
+    if not shape.llama:
+        sizes = {"d_model": shape.width, "n_heads": shape.heads, "max_seq_len": shape.length}
+        config = MPTConfig(name="mpt_causal_lm", n_layers=1, expansion_ratio=shape.ffn_width // shape.width, **sizes)
+        return build_model(config, meta=True).to(BF16).to_empty(device="cpu").train()
+    llama = {
+        "model_type": "llama",
+        "num_hidden_layers": 1,
+        "hidden_size": shape.width,
+        "intermediate_size": shape.ffn_width,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "max_position_embeddings": shape.length,
+    }
+    logging.getLogger("composer.models.huggingface").setLevel(logging.ERROR)  # It asks for a tokenizer.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(llama))
+        config = HFConfig(name="hf_causal_lm", pretrained_model_name_or_path=folder, pretrained=False)
+        return build_model(config, meta=True).to(BF16).to_empty(device="cpu").train()
+
+
+class _Reached(Exception):
+    pass
+
+
+def _other_arguments(model: nn.Module, block: nn.Module, shape: Shape) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """What the model passes to its blocks beside the hidden states. It is made once for all blocks, so not counted."""
+    seen = []
+
+    def stop(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        seen.append((args[1:], kwargs))
+        raise _Reached
+
+    with block.register_forward_pre_hook(stop, with_kwargs=True), suppress(_Reached):
+        model({"input_ids": torch.zeros(shape.batch, shape.length, dtype=torch.long)})
+    return seen[0]
+
+
+def te_by_hand(shape: Shape, recipe: str, checkpointed: bool, fsdp2: bool) -> Counts:
+    block = peer_blocks.TEBlock(shape, BF16, "cpu")
+    if fsdp2:
+        show_as_fsdp2_unit(block)
+    wrapped = peer_blocks.te_checkpointed(block) if checkpointed else block
+    return count(block, shape, wrapped, peer_blocks.te_autocast(recipe))
+
+
+def torchtitan(shape: Shape, recipe: str, checkpointed: bool) -> Counts:
+    block = peer_blocks.PlainBlock(shape, BF16, "cpu")
+    return count(block, shape, peer_blocks.as_torchtitan_builds(block, recipe, checkpointed))

@@ -1,0 +1,124 @@
+"""The table's rows, and how each is counted."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+from unittest import mock
+
+from benchmarks.counts import blocks
+from benchmarks.counts.as_on_cuda import dispatch_as_on_cuda
+from benchmarks.counts.inductor import counting_compiler
+from benchmarks.counts.ledger import LEDGER, Counts, Kernel
+from benchmarks.counts.te_kernels import install_te
+from benchmarks.peer_blocks import SHAPES
+
+FOUNDRY_PYTHON = "COMPOSER_EXT_FOUNDRY_PYTHON"
+_ROOT = Path(__file__).resolve().parents[2]
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    checkpointed: bool
+    builder: Literal["ours", "te-by-hand", "torchtitan", "llm-foundry"]
+    backend: str
+    recipe: str
+    unfused: bool = False
+    # More of `fp8_ckpt`'s options, for our rows.
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def words(self) -> list[str]:
+        """What a filter can select it by."""
+        words = [self.model, "checkpointed" if self.checkpointed else "kept", self.builder, self.backend, self.recipe]
+        return [*words, "unfused" if self.unfused else "default"]
+
+    @property
+    def needs_te(self) -> bool:
+        return self.backend == "te"
+
+
+def all_rows(settings: dict[str, Any]) -> Iterator[Row]:
+    from composer_ext.core.fp8.abilities import BACKENDS
+    from composer_ext.core.options import FP8Options
+
+    for model, shape in SHAPES.items():
+        for checkpointed in (True, False):
+            yield Row(model, checkpointed, "ours", "none", "bf16", settings=settings)
+            if not shape.llama:
+                yield Row(model, checkpointed, "llm-foundry", "none", "bf16")
+            for backend, peer in (("te", "te-by-hand"), ("torchao", "torchtitan")):
+                for recipe in BACKENDS[backend].recipes:
+                    yield Row(model, checkpointed, "ours", backend, recipe, settings=settings)
+                    if BACKENDS[backend].fuses and "fuse" in FP8Options.model_fields:
+                        yield Row(model, checkpointed, "ours", backend, recipe, unfused=True, settings=settings)
+                    yield Row(model, checkpointed, peer, backend, recipe)
+                    if recipe == "delayed" and not shape.llama:
+                        yield Row(model, checkpointed, "llm-foundry", backend, recipe)
+
+
+def count_rows(rows: Sequence[Row], te_version: str, fsdp2: bool) -> Iterator[Counts]:
+    if any(row.needs_te for row in rows if row.builder != "llm-foundry"):
+        install_te(te_version)
+    theirs = _count_in_foundry([row for row in rows if row.builder == "llm-foundry"], te_version)
+    for row in rows:
+        yield next(theirs) if row.builder == "llm-foundry" else _count(row, fsdp2)
+
+
+def _count(row: Row, fsdp2: bool) -> Counts:
+    dispatch_as_on_cuda()
+    if row.needs_te:
+        # TE would go on updating the scales of earlier rows' layers.
+        sys.modules["transformer_engine.pytorch.quantization"].FP8GlobalStateManager.reset()
+    shape = SHAPES[row.model]
+    with counting_compiler(), LEDGER:
+        if row.builder == "ours":
+            return blocks.ours(shape, _our_settings(row), fsdp2)
+        if row.builder == "te-by-hand":
+            return blocks.te_by_hand(shape, row.recipe, row.checkpointed, fsdp2)
+        if row.builder == "torchtitan":
+            return blocks.torchtitan(shape, row.recipe, row.checkpointed)
+        from benchmarks.counts.foundry import foundry
+
+        return foundry(shape, row.needs_te, row.checkpointed)
+
+
+def _our_settings(row: Row) -> dict[str, Any]:
+    fp8: dict[str, Any] = {"backend": row.backend}
+    if row.recipe != "bf16":
+        fp8["recipe"] = row.recipe
+    if row.unfused:
+        fp8["fuse"] = False
+    checkpoint = row.settings.get("checkpoint", {}) if row.checkpointed else {"targets": "none"}
+    return row.settings | {"fp8": row.settings.get("fp8", {}) | fp8, "checkpoint": checkpoint}
+
+
+def _count_in_foundry(rows: Sequence[Row], te_version: str) -> Iterator[Counts]:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "counts.json")
+        file.write_text(json.dumps([asdict(row) for row in rows]))
+        subprocess.run([os.environ[FOUNDRY_PYTHON], "-m", __name__, file, te_version], cwd=_ROOT, check=True)
+        results = json.loads(file.read_text())
+    for result in results:
+        yield Counts([Kernel(**kernel) for kernel in result["kernels"]], result["casts"])
+
+
+def _in_foundry(file: Path, te_version: str) -> None:
+    rows = [Row(**row) for row in json.loads(file.read_text())]
+    if any(row.needs_te for row in rows):
+        # llm-foundry's environment lacks onnxscript, which TE imports only to export models.
+        sys.modules["transformer_engine.pytorch.onnx_extensions"] = mock.MagicMock()
+        install_te(te_version)
+    import llmfoundry  # noqa: F401
+
+    file.write_text(json.dumps([asdict(_count(row, fsdp2=False)) for row in rows]))
+
+
+if __name__ == "__main__":
+    _in_foundry(Path(sys.argv[1]), sys.argv[2])
