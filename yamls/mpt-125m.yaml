@@ -21,7 +21,9 @@ model:
   max_seq_len: ${max_seq_len}
   vocab_size: 50368
   attn_config:
-    attn_impl: flash
+    attn_impl: auto  # The fastest that is installed.
+  ffn_config:
+    ffn_act_fn: {name: gelu, approximate: tanh}  # Transformer Engine's fused feed-forward has only this GELU.
 
 algorithms:
   fp8_ckpt:  # Every option is in docs/options.md.

@@ -130,7 +130,7 @@ class HFConfig(_AnyModel):
     use_auth_token: bool = False
     """Insist on a Hugging Face token. One that you have saved is sent anyway."""
     attn_implementation: str | None = None
-    """`sdpa`, `eager` or `flash_attention_2`; SDPA, where the model has it, when null."""
+    """The fastest kernel installed when null; `cudnn`; or transformers' `sdpa`, `eager` or `flash_attention_2`."""
     use_flash_attention_2: bool = False
     """Use flash-attn where it can run, and SDPA otherwise."""
     allow_embedding_resizing: bool = False

@@ -56,8 +56,8 @@ class AttentionConfig(Section):
     """`multihead_attention`, `multiquery_attention` or `grouped_query_attention`."""
     kv_n_heads: PositiveInt | None = None
     """Heads of keys and values, for grouped-query attention."""
-    attn_impl: Annotated[str, any_case("flash", "torch"), refusing({"triton": _TRITON})] = "flash"
-    """`flash` is flash-attn where it can run and torch's SDPA otherwise; `torch` is always SDPA."""
+    attn_impl: Annotated[str, any_case("auto", "cudnn", "flash", "torch"), refusing({"triton": _TRITON})] = "flash"
+    """`auto` is the fastest kernel installed. `cudnn` and `flash` put that one first. `torch` leaves it to SDPA."""
     attn_pdrop: Probability = 0.0
     """Dropout on attention weights."""
     qk_ln: bool = False

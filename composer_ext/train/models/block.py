@@ -1,24 +1,14 @@
 """MPT's block. All blocks run the same code on the same shapes, so one compiled graph serves them all."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from composer_ext.train.config.model import MPTConfig
 from composer_ext.train.models import flash
+from composer_ext.train.models.attention import AttentionInputs, attend
 from composer_ext.train.models.norms import LowPrecisionLayerNorm, build_norm
 from composer_ext.train.models.positions import alibi_slopes, rotate
-
-
-class AttentionInputs(NamedTuple):
-    """What attention needs to know of a batch, worked out once for all blocks."""
-
-    use_flash: bool = False
-    bias: Tensor | None = None  # for SDPA
-    starts: Tensor | None = None  # for flash-attn
-    rotary: Tensor | None = None
 
 
 class Attention(nn.Module):
@@ -29,7 +19,7 @@ class Attention(nn.Module):
         self.widths = [heads * self.head_dim for heads in (self.n_heads, self.kv_n_heads, self.kv_n_heads)]
         self.scale = options.softmax_scale or (config.d_model / config.n_heads) ** -0.5
         self.fused, self.clip, self.dropout = options.fused_qkv, options.clip_qkv, options.attn_pdrop
-        self.window, self.cap = options.sliding_window_size, options.attn_logit_softcapping
+        self.cap = options.attn_logit_softcapping
         self.alibi_bias_max = options.alibi_bias_max if options.alibi else None
         self.normed, self.norm_by_head = options.qk_ln or options.qk_gn, options.qk_gn
 
@@ -48,43 +38,32 @@ class Attention(nn.Module):
         self.out_proj = nn.Linear(self.widths[0], config.d_model, bias)
 
     def forward(self, x: Tensor, layout: AttentionInputs) -> Tensor:
-        parts = self.Wqkv(x).split(self.widths, -1) if self.fused else (self.Wq(x), self.Wk(x), self.Wv(x))
+        projected = [self.Wqkv(x)] if self.fused else [self.Wq(x), self.Wk(x), self.Wv(x)]
         if self.clip:
-            parts = [part.clamp(-self.clip, self.clip) for part in parts]
+            projected = [part.clamp(-self.clip, self.clip) for part in projected]
+        mixed = self._attend(projected, layout)
+        return self.out_proj(mixed.flatten(2))
+
+    def _attend(self, projected: list[Tensor], layout: AttentionInputs) -> Tensor:
+        dropout, slopes = self.dropout if self.training else 0.0, None
+        if layout.kernel == "FA2" and self.alibi_bias_max:
+            # The kernel wants fp32 slopes, and FSDP would round them if they came in as an argument.
+            slopes = alibi_slopes(self.n_heads, self.alibi_bias_max, projected[0].device)
+        packed = self.fused and self.kv_n_heads == self.n_heads and not self.normed and layout.rotary is None
+        # Packed, flash-attn's backward writes into views, which the compiler may turn into copies.
+        if packed and layout.kernel == "FA2" and not torch.compiler.is_compiling():
+            options = flash.keywords(dropout, self.scale, layout.window, self.cap, slopes)
+            return flash.attend_packed(projected[0].unflatten(-1, (3, -1, self.head_dim)), layout.starts, options)
+        parts = projected[0].split(self.widths, -1) if self.fused else projected
         query, key, value = (part.unflatten(-1, (-1, self.head_dim)) for part in parts)
         if self.normed:
             query, key = self._normed(self.q_ln, query), self._normed(self.k_ln, key)
         if layout.rotary is not None:
             query, key = rotate(query, layout.rotary[0]), rotate(key, layout.rotary[1])
-        attend = self._flash if layout.use_flash else self._sdpa
-        return self.out_proj(attend(query, key, value, layout, self.dropout if self.training else 0.0).flatten(2))
+        return attend(query, key, value, layout, dropout=dropout, scale=self.scale, cap=self.cap, slopes=slopes)
 
     def _normed(self, norm: nn.Module, x: Tensor) -> Tensor:
         return norm(x if self.norm_by_head else x.flatten(2)).reshape(x.shape).to(x.dtype)
-
-    def _flash(self, query: Tensor, key: Tensor, value: Tensor, layout: AttentionInputs, dropout: float) -> Tensor:
-        # The kernel wants fp32 slopes, and FSDP would round them if they came in as an argument.
-        slopes = alibi_slopes(self.n_heads, self.alibi_bias_max, query.device) if self.alibi_bias_max else None
-        keywords = {"dropout": dropout, "scale": self.scale, "window": self.window, "cap": self.cap, "slopes": slopes}
-        return flash.attend(query, key, value, layout.starts, **keywords)  # type: ignore[arg-type]
-
-    def _sdpa(self, query: Tensor, key: Tensor, value: Tensor, layout: AttentionInputs, dropout: float) -> Tensor:
-        if self.kv_n_heads != self.n_heads:
-            # SDPA's own `enable_gqa` rules out its kernels that take a mask.
-            key, value = (
-                part.unsqueeze(3).expand(-1, -1, -1, self.n_heads // self.kv_n_heads, -1).flatten(2, 3)
-                for part in (key, value)
-            )
-        query, key, value = (part.transpose(1, 2) for part in (query, key, value))
-        if self.cap:
-            assert layout.bias is not None
-            scores = self.cap * torch.tanh(query @ key.mT * (self.scale / self.cap)) + layout.bias
-            mixed = functional.dropout(scores.softmax(-1), dropout).to(value.dtype) @ value
-        else:
-            mixed = functional.scaled_dot_product_attention(
-                query, key, value, layout.bias, dropout, is_causal=layout.bias is None, scale=self.scale
-            )
-        return mixed.transpose(1, 2)
 
 
 class FeedForward(nn.Module):

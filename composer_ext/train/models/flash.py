@@ -1,46 +1,11 @@
-"""The one file that imports flash-attn, and only once a model is on a GPU."""
+"""The calls to flash-attn 2. It is imported only once it has been chosen."""
 
-from functools import cache
-from importlib import metadata
+from typing import Any
 
 import torch
-from packaging.version import Version
 from torch import Tensor
 
-from composer_ext.errors import ComposerExtError
-
-# The first release whose kernels are torch custom ops, which a compiled block needs.
-_OLDEST = Version("2.7")
-_WIDEST_HEAD = 256
 _FEWEST_DOCUMENTS = 32
-
-
-@cache
-def obstacle(device: torch.device, head_width: int) -> str | None:
-    """Why flash-attn can't run here, or None if it can. One that is installed but broken is an error."""
-    if device.type != "cuda":
-        return "flash-attn needs a GPU"
-    try:
-        version = metadata.version("flash-attn")
-    except metadata.PackageNotFoundError:
-        return "flash-attn is not installed"
-    if Version(version) < _OLDEST:
-        return f"flash-attn {version} is older than {_OLDEST}"
-    if head_width > _WIDEST_HEAD:
-        return f"flash-attn takes heads up to {_WIDEST_HEAD} wide"
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return "flash-attn needs an Ampere GPU or a later one"
-    try:
-        import flash_attn  # noqa: F401
-    except (ImportError, OSError) as error:
-        raise ComposerExtError(
-            f"flash-attn {version} is installed but does not import.",
-            str(error),
-            "Run `composer-ext check` for the command that rebuilds it. To train without it, set "
-            "model.attn_config.attn_impl=torch, or model.use_flash_attention_2=false for a Hugging Face model.",
-            id="flash-import",
-        ) from None
-    return None
 
 
 def document_starts(documents: Tensor) -> Tensor:
@@ -53,22 +18,8 @@ def document_starts(documents: Tensor) -> Tensor:
     return torch.nn.functional.pad(offsets, (0, count + 1 - len(offsets)), value=documents.numel())
 
 
-def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    starts: Tensor | None,
-    *,
-    dropout: float,
-    scale: float,
-    window: int,
-    cap: float | None,
-    slopes: Tensor | None,
-) -> Tensor:
-    """Causal attention on [batch, length, heads, width]. Keys and values may have fewer heads."""
-    from flash_attn import flash_attn_func, flash_attn_varlen_func
-
-    keywords = {
+def keywords(dropout: float, scale: float, window: int, cap: float | None, slopes: Tensor | None) -> dict[str, Any]:
+    return {
         "dropout_p": dropout,
         "softmax_scale": scale,
         "causal": True,
@@ -77,9 +28,25 @@ def attend(
         "alibi_slopes": slopes,
         "deterministic": torch.are_deterministic_algorithms_enabled(),
     }
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, starts: Tensor | None, options: dict[str, Any]) -> Tensor:
+    """On [batch, length, heads, width]. Keys and values may have fewer heads."""
+    from flash_attn import flash_attn_func, flash_attn_varlen_func
+
     if starts is None:
-        return flash_attn_func(query, key, value, **keywords)
+        return flash_attn_func(query, key, value, **options)
     # The two lengths only size the launch, so the row's length will do and spares reading the true maximum.
     length = query.shape[1]
     packed = (query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1))
-    return flash_attn_varlen_func(*packed, starts, starts, length, length, **keywords).reshape(query.shape)
+    return flash_attn_varlen_func(*packed, starts, starts, length, length, **options).reshape(query.shape)
+
+
+def attend_packed(qkv: Tensor, starts: Tensor | None, options: dict[str, Any]) -> Tensor:
+    """On [batch, length, 3, heads, width]. Backward writes the three gradients into one tensor, with no copy."""
+    from flash_attn import flash_attn_qkvpacked_func, flash_attn_varlen_qkvpacked_func
+
+    if starts is None:
+        return flash_attn_qkvpacked_func(qkv, **options)
+    mixed = flash_attn_varlen_qkvpacked_func(qkv.flatten(0, 1), starts, qkv.shape[1], **options)
+    return mixed.unflatten(0, qkv.shape[:2])

@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from composer_ext.train.models.language_model import loss_outputs
-from composer_ext.train.models.loss import LogitShape, fused_cross_entropy
+from composer_ext.train.models.loss import fused_cross_entropy
+from composer_ext.train.models.loss_kernel import LogitShape
 
 _PLAIN = (
     *("falcon", "gemma", "gpt2", "gpt_neox", "gptj", "llama", "mistral", "olmo", "olmo2"),

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.utils import cached_file
 
+from composer_ext.compat.hf import by_model_names
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.train.config.model import HFConfig
 from composer_ext.train.models.mpt_init import seed_for
@@ -52,7 +53,9 @@ def pretrained_tensors(construct: Callable[[], Any], settings: HFConfig) -> Iter
     skeleton, _ = _partly_real(construct, (), 0)
     source, prefix = settings.pretrained_model_name_or_path, f"{skeleton.base_model_prefix}."
     # Files saved from the base model lack its prefix, and a tied weight is saved under any one of its names.
-    stored = {key.removeprefix(prefix): read for key, read in _readers(settings)}
+    stored = {
+        key.removeprefix(prefix): read for key, read in by_model_names(skeleton, dict(_readers(settings))).items()
+    }
     keys: dict[int, list[str]] = {}
     for name, tensor in skeleton.state_dict(keep_vars=True).items():
         keys.setdefault(id(tensor), []).append(name.removeprefix(prefix))

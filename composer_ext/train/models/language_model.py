@@ -9,7 +9,7 @@ from composer.models import ComposerModel
 from torch import Tensor
 from torchmetrics import Metric
 
-from composer_ext.train.models.loss import IGNORED
+from composer_ext.train.models.loss_kernel import IGNORED
 
 Batch = Mapping[str, Tensor]
 FUSED_LOSS = "in chunks, fused with the output layer"

@@ -5,25 +5,21 @@ as soon as they are. So forward makes the logits of a chunk of tokens, turns the
 that on to the hidden states and the weight, and frees them. Nothing is computed twice, and backward only scales.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-IGNORED = -100
+from composer_ext.train.models.loss_kernel import IGNORED, LogitShape, summed_losses
 
-
-class LogitShape(NamedTuple):
-    """What a model does to its logits after the output layer: multiply by `scale`, then bound by `cap` with tanh."""
-
-    scale: float = 1.0
-    cap: float | None = None
-
-    def apply(self, logits: Tensor) -> Tensor:
-        logits = logits if self.scale == 1 else logits * self.scale
-        return self.cap * torch.tanh(logits / self.cap) if self.cap else logits
+# Each chunk's matmuls read the weight and its gradient once more, which fewer rows than these can't hide.
+_FEWEST_ROWS, _MOST_ROWS = 2048, 8192
+# The weight's gradient is summed inside the matmul, in its own type, over at most this many chunks; then in fp32.
+_CHUNKS_A_SUM = 4
+# fp16 could overflow in a sum over more tokens, and no loss scale would help: the sum is taken before it.
+_MOST_FP16_ROWS = 4096
 
 
 def next_tokens(labels: Tensor) -> Tensor:
@@ -55,9 +51,10 @@ def fused_cross_entropy(
     )
 
 
-def chunk_rows(tokens: int) -> int:
-    # Each chunk reads the weight and its gradient once more, which a matmul of under 256 rows can't hide.
-    return min(max(-(-tokens // 8), 256), 4096)
+def chunk_rows(tokens: int, dtype: torch.dtype) -> int:
+    """A quarter of the tokens, within limits, in whole tiles of a matmul."""
+    rows = 128 * -(-tokens // (128 * _CHUNKS_A_SUM))
+    return min(max(rows, _FEWEST_ROWS), _MOST_FP16_ROWS if dtype == torch.float16 else _MOST_ROWS)
 
 
 class _FusedCrossEntropy(torch.autograd.Function):
@@ -72,63 +69,51 @@ class _FusedCrossEntropy(torch.autograd.Function):
         dtype: torch.dtype,
         wanted: list[bool],
     ) -> Tensor:
-        # Matmuls run in `dtype`; the softmax and all sums are `wide`.
+        ctx.scale, ctx.dtypes = shape.scale, (hidden.dtype, weight.dtype, None if bias is None else bias.dtype)
+        # Matmuls run in `dtype`; the softmax and the loss's sum are `wide`.
         wide = torch.promote_types(dtype, torch.float32)
-        d_hidden, d_weight, d_bias = (
-            tensor.new_zeros(tensor.shape, dtype=wide) if tensor is not None and want else None
-            for tensor, want in zip((hidden, weight, bias), wanted, strict=True)
-        )
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
-        counted = (targets != IGNORED)[:, None]
-        targets = targets[:, None].where(counted, 0)
+        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         total = hidden.new_zeros((), dtype=wide)
-        rows = chunk_rows(len(hidden))
+        d_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
+        d_weight = hidden.new_empty(weight.shape) if wanted[1] else None
+        d_bias = hidden.new_zeros(len(weight), dtype=wide) if wanted[2] else None
+        d_weight_wide = None
+        rows = chunk_rows(len(hidden), dtype)
+        rows_a_sum = {torch.bfloat16: _CHUNKS_A_SUM * rows, torch.float16: rows}.get(dtype, len(hidden))
         for start in range(0, len(hidden), rows):
-            chunk = slice(start, start + rows)
-            states, count = hidden[chunk], counted[chunk]
-            logits = states @ weight.T
-            if bias is not None:
-                logits += bias.to(dtype)
-            losses = _losses(logits, targets[chunk], shape, wide, to_gradient=any(wanted))
+            states = hidden[start : start + rows]
+            logits = functional.linear(states, weight, bias)
             # Not in place: with `+=`, torch 2.11 compiles this function to zero gradients.
-            total = total + losses.where(count, 0).sum()
-            # Ignored tokens are zeroed on the narrow side of each product, which spares a pass over the logits.
+            total = total + summed_losses(logits, targets[start : start + rows], shape, to_gradient=any(wanted))
             if d_hidden is not None:
-                d_hidden[chunk] = logits @ weight * count
+                d_hidden[start : start + rows] = logits @ weight
             if d_weight is not None:
-                d_weight.add_(logits.T @ (states * count))
+                new_sum = start % rows_a_sum == 0
+                if start and new_sum:
+                    d_weight_wide = d_weight.to(wide) if d_weight_wide is None else d_weight_wide.add_(d_weight)
+                d_weight.addmm_(logits.T, states, beta=0 if new_sum else 1)
             if d_bias is not None:
-                d_bias += count[:, 0].to(dtype) @ logits
+                d_bias = d_bias + logits.new_ones(len(logits)) @ logits
             del logits  # before the next chunk's are made
-        ctx.scale = shape.scale
+        if d_weight is not None and d_weight_wide is not None:
+            d_weight = d_weight_wide.add_(d_weight)
         ctx.save_for_backward(d_hidden, d_weight, d_bias)
         return total
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
-        # In place, to spare a copy of the weight. A second backward through the same loss is then torch's error.
-        factor = d_total * ctx.scale
-        gradients = [None if saved is None else saved.mul_(factor) for saved in ctx.saved_tensors]
+        # With a dimension, the factor keeps its fp32. As a scalar it would be rounded to the gradient's type.
+        factor = (d_total * ctx.scale)[None]
+        gradients = [
+            None if saved is None else _scaled(saved, factor, dtype)
+            for saved, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+        ]
         return *gradients, None, None, None, None
 
 
-def _losses(logits: Tensor, targets: Tensor, shape: LogitShape, wide: torch.dtype, *, to_gradient: bool) -> Tensor:
-    """Each row's loss. Overwrites the logits, if asked with the loss's gradient less the factor `shape.scale`."""
-    scores = logits.to(wide)
-    slope = None
-    if shape.cap:
-        scores.mul_(shape.scale / shape.cap).tanh_()
-        slope = scores.square().neg_().add_(1)
-        scores.mul_(shape.cap)
-    elif shape.scale != 1:
-        scores.mul_(shape.scale)
-    torch.log_softmax(scores, -1, out=scores)
-    picked = scores.gather(1, targets)
-    if to_gradient:
-        scores.exp_().scatter_(1, targets, picked.expm1())
-        if slope is not None:
-            scores.mul_(slope)
-        if scores is not logits:
-            logits.copy_(scores)
-    return -picked
+def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    if gradient.dtype.itemsize < dtype.itemsize:
+        return gradient * factor
+    # In place, to spare a copy of the weight. A second backward through the same loss is then torch's error.
+    return gradient.mul_(factor)

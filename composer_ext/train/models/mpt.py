@@ -9,15 +9,12 @@ from torch.nn import functional
 from composer_ext.errors import ComposerExtError
 from composer_ext.train.config.model import MPTConfig
 from composer_ext.train.models import flash
-from composer_ext.train.models.block import AttentionInputs, MPTBlock, model_norm
+from composer_ext.train.models.attention import AttentionInputs, kernel_for
+from composer_ext.train.models.attention_choice import mpt_needs, prepare
+from composer_ext.train.models.block import MPTBlock, model_norm
 from composer_ext.train.models.language_model import FUSED_LOSS, Batch, LanguageModel, loss_outputs
-from composer_ext.train.models.loss import (
-    LogitShape,
-    compute_dtype,
-    fused_cross_entropy,
-    next_tokens,
-    plain_cross_entropy,
-)
+from composer_ext.train.models.loss import compute_dtype, fused_cross_entropy, next_tokens, plain_cross_entropy
+from composer_ext.train.models.loss_kernel import LogitShape
 from composer_ext.train.models.mpt_init import initial_value
 from composer_ext.train.models.positions import attention_bias, rotary_tables
 
@@ -28,6 +25,7 @@ class Transformer(nn.Module):
     def __init__(self, config: MPTConfig) -> None:
         super().__init__()
         self.config = config
+        self.choice = prepare(config.attn_config.attn_impl, mpt_needs(config))
         self.wte = nn.Embedding(config.vocab_size, config.d_model)
         if config.learns_positions:
             self.wpe = nn.Embedding(config.max_seq_len, config.d_model)
@@ -56,22 +54,14 @@ class Transformer(nn.Module):
             x = block(x, layout)
         return self.norm_f(x)
 
-    def why_not_flash(self, device: torch.device) -> str | None:
-        attention = self.config.attn_config
-        if attention.attn_impl == "torch":
-            return "attn_impl: torch"
-        if attention.attn_logit_softcapping and attention.attn_pdrop:
-            return "flash-attn can't cap scores with dropout"
-        return flash.obstacle(device, self.config.head_width)
-
     def _layout(self, x: Tensor, positions: Tensor, documents: Tensor | None, real: Tensor | None) -> AttentionInputs:
-        rotary = rotary_tables(self.config, positions) if self.config.attn_config.rope else None
-        dtype = compute_dtype(x)
-        if real is None and dtype.itemsize == 2 and not self.why_not_flash(x.device):
-            return AttentionInputs(
-                True, starts=None if documents is None else flash.document_starts(documents), rotary=rotary
-            )
-        return AttentionInputs(False, bias=attention_bias(self.config, x, documents, real, dtype), rotary=rotary)
+        options, dtype = self.config.attn_config, compute_dtype(x)
+        rotary = rotary_tables(self.config, positions).to(dtype) if options.rope else None
+        kernel = kernel_for(self.choice.kernel, x.device, dtype, x.shape[1])
+        if kernel == "sdpa" or real is not None:
+            return AttentionInputs(bias=attention_bias(self.config, x, documents, real, dtype), rotary=rotary)
+        starts = None if documents is None else flash.document_starts(documents)
+        return AttentionInputs(kernel, starts=starts, window=options.sliding_window_size, rotary=rotary)
 
 
 class MPT(nn.Module):
@@ -125,10 +115,7 @@ class ComposerMPT(LanguageModel):
         return self.model(batch["input_ids"], batch.get("labels"), self._documents(batch), batch.get("attention_mask"))
 
     def describe(self) -> dict[str, str]:
-        attention = "flash-attn (SDPA for a batch in fp32 or with padding)"
-        if reason := self.model.transformer.why_not_flash(next(self.parameters()).device):
-            capped = self.config.attn_config.attn_logit_softcapping
-            attention = f"{'plain matmuls, to cap the scores' if capped else 'torch SDPA'} ({reason})"
+        attention = self.model.transformer.choice.describe(mpt_needs(self.config), next(self.parameters()).is_cuda)
         fused = self.config.loss_fn == "fused_crossentropy"
         return {"attention": attention, "loss": FUSED_LOSS if fused else "on all logits (loss_fn: torch_crossentropy)"}
 

@@ -5,6 +5,7 @@ nothing to round.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ def attention_bias(
     """What to add to the scores, broadcast to [batch, heads, query, key]; None where plain causal attention will do."""
     attention = config.attn_config
     window = attention.sliding_window_size
-    if not (attention.alibi or attention.attn_logit_softcapping) and window < 0 and documents is None and real is None:
+    if not attention.alibi and window < 0 and documents is None and real is None:
         return None
     index = torch.arange(x.shape[1], device=x.device)
     distance = (index[:, None] - index)[None, None]
@@ -66,8 +67,32 @@ def rotary_tables(config: MPTConfig, positions: Tensor) -> Tensor:
 def rotate(x: Tensor, table: Tensor) -> Tensor:
     """Turn each pair (i, i + width / 2) of x, [batch, length, heads, width], by its position's angle."""
     cos, sin = table.to(x.dtype).unbind()
+    if not torch.compiler.is_compiling():
+        return _Rotate.apply(x, cos, sin)
     first, second = x.chunk(2, -1)
     return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
+
+
+class _Rotate(torch.autograd.Function):
+    """In three kernels each way. The plain formula, unless it is compiled, takes seven and twice the bytes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _turned(x, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _turned(gradient, cos, sin, -1), None, None
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    halves = x.unflatten(-1, (2, -1))
+    turned = halves * cos.unsqueeze(-2)
+    turned[..., 0, :].addcmul_(halves[..., 1, :], sin, value=-direction)
+    turned[..., 1, :].addcmul_(halves[..., 0, :], sin, value=direction)
+    return turned.flatten(-2)
 
 
 def _stretched(speeds: Tensor, scaling: HFRopeConfig) -> Tensor:

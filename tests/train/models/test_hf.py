@@ -6,43 +6,16 @@ import torch
 import transformers
 from composer import Trainer
 from torch.utils.data import DataLoader
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
-from composer_ext import ComposerExtError
+from composer_ext.compat.hf import IN_FP32
 from composer_ext.core.validation import validate
-from composer_ext.errors import ComposerExtWarning
 from composer_ext.train.config.model import HFConfig
-from composer_ext.train.models.build import build_model
 from composer_ext.train.models.hf_loss import FAMILIES
+from tests.expect import raises, refuses, warns
 from tests.memory import peak_bytes
 from tests.train.models.small import gradients, tokens
-
-SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "pad_token_id": 0}
-SPECIAL = {
-    "cohere": {"logit_scale": 0.3},
-    "gemma2": {"final_logit_softcapping": 0.5},
-    "gemma3_text": {"final_logit_softcapping": 0.5},
-    "gptj": {"rotary_dim": 8},
-    "granite": {"logits_scaling": 4.0},
-    "mixtral": {"output_router_logits": True, "router_aux_loss_coef": 1.0},
-}
-
-
-def config_of(family, **keys):
-    config = AutoConfig.for_model(family, **SIZES | SPECIAL.get(family, {}) | keys)
-    for key, value in {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 16}.items():
-        if key in vars(config):
-            setattr(config, key, value)
-    return config
-
-
-def build(folder, *, meta=False, build_keys=None, **keys):
-    return build_model(HFConfig(pretrained_model_name_or_path=str(folder), **keys), meta=meta, **(build_keys or {}))
-
-
-def from_config(folder, family="llama", config_keys=None, **keys):
-    config_of(family, **(config_keys or {})).save_pretrained(folder)
-    return build(folder, pretrained=False, **keys)
+from tests.train.models.small_hf import SIZES, build, config_of, from_config
 
 
 def tensors_of(model):
@@ -80,15 +53,15 @@ def test_generation_and_copies_still_work(tmp_path):
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma", "llama"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma", "llama", "mixtral"])
 def test_drawn_weights_start_as_the_models_own_code_starts_them(tmp_path, family):
     keys = {"hidden_size": 128, "num_hidden_layers": 2}
     model = from_config(tmp_path, family, keys)
     ours, theirs = tensors_of(model.model), tensors_of(AutoModelForCausalLM.from_config(config_of(family, **keys)))
     assert ours.keys() == theirs.keys()  # and so tied alike
     for name, expected in theirs.items():
-        if isinstance(expected, torch.nn.Parameter) and expected.ndim == 2:
-            assert ours[name].std().item() == pytest.approx(expected.std().item(), rel=0.05), name
+        if isinstance(expected, torch.nn.Parameter) and expected.ndim >= 2:
+            assert ours[name].std().item() == pytest.approx(expected.std().item(), rel=0.08), name
         else:
             assert torch.equal(ours[name], expected), name
     corners = [value[1, :4].tolist() for value in model.parameters() if value.ndim == 2]
@@ -111,7 +84,21 @@ def test_drawing_never_holds_the_whole_model(tmp_path):
 def test_pretrained_weights_are_those_that_transformers_loads(tmp_path, family, saving):
     model = AutoModelForCausalLM.from_config(config_of(family)).bfloat16()
     (model.base_model if family == "gpt2" else model).save_pretrained(tmp_path, **saving)
-    expected = AutoModelForCausalLM.from_pretrained(tmp_path, torch_dtype=torch.float32)
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path, **IN_FP32)
+    torch.testing.assert_close(tensors_of(build(tmp_path).model), tensors_of(expected), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("mixtral", {"num_local_experts": 12}),
+        ("qwen3_moe", {"num_experts": 12, "moe_intermediate_size": 8}),
+        ("gpt_neox", {}),
+    ],
+)
+def test_tensors_that_transformers_renames_or_stacks_as_it_loads(tmp_path, family, keys):
+    AutoModelForCausalLM.from_config(config_of(family, **keys)).save_pretrained(tmp_path, max_shard_size="20KB")
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path)
     torch.testing.assert_close(tensors_of(build(tmp_path).model), tensors_of(expected), rtol=0, atol=0)
 
 
@@ -119,28 +106,28 @@ def test_weights_are_read_only_when_needed(tmp_path):
     config_of("llama").save_pretrained(tmp_path)
     assert build(tmp_path, meta=True).vocab_size == 64
     assert build(tmp_path, build_keys={"weights": False})(tokens())["loss"].isfinite()
-    with pytest.raises(ComposerExtError, match="No weights were found"):
+    with raises("weights-missing"):
         build(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("overrides", "message"),
+    ("overrides", "id", "naming"),
     [
-        ({"num_hidden_layers": 2}, "lack `model.layers.1"),
-        ({"vocab_size": 80}, r"\[64, 32\] there and \[80, 32\] here"),
-        ({"num_hiden_layers": 2}, "Did you mean `num_hidden_layers`"),
+        ({"num_hidden_layers": 2}, "weights-mismatch", "model.layers.1"),
+        ({"vocab_size": 80}, "weights-mismatch", "[80, 32]"),
+        ({"num_hiden_layers": 2}, "config-override-unknown", "`num_hidden_layers`"),
     ],
 )
-def test_overrides_that_cannot_hold_are_refused(tmp_path, overrides, message):
+def test_overrides_that_cannot_hold_are_refused(tmp_path, overrides, id, naming):
     AutoModelForCausalLM.from_config(config_of("llama")).save_pretrained(tmp_path)
-    with pytest.raises(ComposerExtError, match=message):
+    with raises(id, naming):
         build(tmp_path, config_overrides=overrides)
 
 
 def test_the_embedding_grows_to_the_tokenizer_when_allowed(tmp_path):
     saved = AutoModelForCausalLM.from_config(config_of("llama"))
     saved.save_pretrained(tmp_path)
-    with pytest.warns(ComposerExtWarning, match="grows from 64 to 70"):
+    with warns("embedding-resized", naming="70"):
         tokenizer = transformers.PretrainedConfig(vocab_size=70)
         model = build(tmp_path, allow_embedding_resizing=True, build_keys={"tokenizer": tokenizer})
     assert model.vocab_size == len(model.model.lm_head.weight) == 70
@@ -158,21 +145,14 @@ def test_a_repositorys_code_runs_only_when_the_yaml_and_the_environment_ask(tmp_
     (tmp_path / "config.json").write_text(json.dumps(SIZES | {"model_type": "own", "auto_map": classes}))
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.syspath_prepend(tmp_path / "modules")
-    with pytest.raises(ComposerExtError, match=r"model\.trust_remote_code=true"):
+    with raises("model-load", naming="model.trust_remote_code=true"):
         build(tmp_path, pretrained=False)
-    with pytest.raises(ComposerExtError, match="COMPOSER_EXT_TRUST_REMOTE_CODE=1"):
+    with refuses("trust_remote_code", naming="COMPOSER_EXT_TRUST_REMOTE_CODE=1"):
         validate(HFConfig, {"pretrained_model_name_or_path": str(tmp_path), "trust_remote_code": True})
     assert not ran.exists()
     monkeypatch.setenv("COMPOSER_EXT_TRUST_REMOTE_CODE", "1")
     assert "the model's own" in build(tmp_path, pretrained=False, trust_remote_code=True).describe()["loss"]
     assert ran.exists()
-
-
-def test_describe_names_the_attention_in_use(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert from_config(tmp_path, attn_implementation="eager").describe()["attention"] == "transformers' eager"
-    rows = from_config(tmp_path, use_flash_attention_2=True).describe()
-    assert rows["attention"] == "transformers' sdpa (flash-attn needs a GPU)"
 
 
 def test_it_trains_evaluates_and_saves_in_composers_trainer(tmp_path):

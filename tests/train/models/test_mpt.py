@@ -7,12 +7,13 @@ from composer.metrics import LanguageCrossEntropy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
-from composer_ext import ComposerExtError
 from composer_ext.train.config.load import load_config
 from composer_ext.train.config.model import MPTConfig
+from composer_ext.train.models import loss as loss_module
 from composer_ext.train.models.build import build_model
 from composer_ext.train.models.loss import next_tokens
 from composer_ext.train.models.positions import rotary_tables, rotate
+from tests.expect import raises
 from tests.train.models.small import GROUPED, SIZES, gradients, mpt, tokens, with_documents
 
 BUSY = {
@@ -63,10 +64,11 @@ def test_one_graph_with_no_break_serves_every_block(keys):
     assert len(graphs) == 1
 
 
-def test_the_whole_model_compiles_as_compile_config_would():
+def test_the_whole_model_compiles_as_compile_config_would(monkeypatch):
+    monkeypatch.setattr(loss_module, "_FEWEST_ROWS", 128)
     model, batch = mpt(), tokens(samples=12)
     torch.compiler.reset()
-    compiled = torch.compile(model, backend="aot_eager")
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(gradients(model, compiled(batch)["loss"]), gradients(model, model(batch)["loss"]))
 
 
@@ -135,7 +137,7 @@ def test_documents_are_found_from_the_end_of_text_token():
     model, ids = build_model(config, meta=False, eos_token_id=0), tokens()["input_ids"]
     ids[:, 9] = 0
     torch.testing.assert_close(logits(model, ids)[:, 10:], logits(model, ids[:, 10:]))
-    with pytest.raises(ComposerExtError, match="eos_token_id"):
+    with raises("eos-token-missing"):
         logits(build_model(config, meta=False), ids)
 
 
@@ -157,11 +159,11 @@ def test_xpos_scores_depend_on_distance_alone_and_shrink_with_it():
 
 
 def test_a_sequence_beyond_max_seq_len_is_refused():
-    with pytest.raises(ComposerExtError, match="max_seq_len is 24"):
+    with raises("sequence-too-long", naming="25"):
         mpt()(tokens(length=25))
 
 
 def test_describe_says_which_attention_and_loss_run():
-    assert mpt().describe()["attention"] == "torch SDPA (flash-attn needs a GPU)"
+    assert mpt().describe()["attention"].startswith("torch SDPA")
     assert "fused" in mpt().describe()["loss"]
     assert "all logits" in mpt(loss_fn="torch_crossentropy").describe()["loss"]

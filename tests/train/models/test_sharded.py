@@ -22,7 +22,7 @@ def sharded(model, blocks, **keywords):
 def step(model, optimizer, seed):
     optimizer.zero_grad()
     for microbatch in range(2):
-        (model(tokens(samples=12, seed=2 * seed + microbatch))["loss"] / 2).backward()  # two chunks
+        (model(tokens(samples=12, seed=2 * seed + microbatch))["loss"] / 2).backward()
 
 
 def both_ways():

@@ -1,0 +1,36 @@
+"""The private and version-dependent names by which torch reaches its attention kernels."""
+
+import torch
+from torch import Tensor
+from torch.nn import attention
+
+# torch 2.10 began to offer FlashAttention 3 and 4 in place of its own copy of FlashAttention 2.
+LATER_FLASH: tuple[str, ...] = ()
+if torch.__version__ >= (2, 10):  # type: ignore[operator]
+    LATER_FLASH = tuple(attention.list_flash_attention_impls())  # type: ignore[attr-defined]
+
+
+def activate_later_flash(name: str) -> None:
+    """From now on, SDPA's flash backend runs this one of `LATER_FLASH`."""
+    attention.activate_flash_attention_impl(name)  # type: ignore[attr-defined]
+
+
+def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """Causal attention on [batch, heads, length, width], by the operation that SDPA calls for cuDNN.
+
+    SDPA itself asks cuDNN for another kernel where no gradient is wanted, as in a reentrant checkpoint's forward.
+    The recompute must repeat that forward bit for bit.
+    """
+    if torch.compiler.is_compiling() and not _TRACES_ANY_LAYOUT:
+        query = query.contiguous()
+    return torch.ops.aten._scaled_dot_product_cudnn_attention(query, key, value, None, True, 0.0, True, scale=scale)[0]
+
+
+def _traces_any_layout() -> bool:
+    """The kernel lays its output out as the query is. torch 2.7 tells inductor that it is always contiguous."""
+    query = torch.empty(1, 4, 2, 8, device="meta").transpose(1, 2)
+    output = torch.ops.aten._scaled_dot_product_cudnn_attention(query, query, query, None, True)[0]
+    return output.stride() == query.stride()
+
+
+_TRACES_ANY_LAYOUT = _traces_any_layout()

@@ -1,0 +1,37 @@
+import sys
+
+import pytest
+import torch
+
+from composer_ext.compat import attention
+
+
+def test_cudnns_operation_takes_our_arguments_grouped_heads_and_a_gradient():
+    query, key = (torch.empty(2, heads, 16, 8, device="meta", requires_grad=True) for heads in (4, 2))
+    mixed = attention.cudnn_attention(query, key, key, 0.5)
+    assert [part.shape for part in torch.autograd.grad(mixed.sum(), (query, key))] == [query.shape, key.shape]
+    schema = torch.ops.aten._scaled_dot_product_cudnn_attention.default._schema
+    names = [argument.name for argument in schema.arguments[3:7]]
+    assert names == ["attn_bias", "compute_log_sumexp", "dropout_p", "is_causal"]
+
+
+def test_the_compiler_is_told_the_layout_that_the_kernel_gives():
+    traced = []
+
+    def record(graph, inputs):
+        (call,) = (node for node in graph.graph.nodes if "cudnn" in str(node.target))
+        traced.extend((call.args[0].meta["example_value"], call.meta["example_value"][0]))
+        return graph
+
+    query = torch.empty(2, 16, 4, 8, device="meta").transpose(1, 2)
+    torch.compile(attention.cudnn_attention, backend=record, fullgraph=True)(query, query, query, None)
+    assert traced[0].stride() == traced[1].stride()
+
+
+def test_later_flash_is_offered_exactly_where_torch_has_it(monkeypatch):
+    assert bool(attention.LATER_FLASH) == hasattr(torch.nn.attention, "activate_flash_attention_impl")
+    for name, module in {"FA3": "flash_attn_interface", "FA4": "flash_attn.cute.interface"}.items():
+        if name in attention.LATER_FLASH:
+            monkeypatch.setitem(sys.modules, module, None)
+            with pytest.raises(ImportError, match=module):
+                attention.activate_later_flash(name)
