@@ -1,21 +1,19 @@
 """Validation loss in emulated FP8 against fp32: the quick start's model, for 300 steps and three seeds.
 
-python benchmarks/fp8_loss.py
+python benchmarks/fp8_loss.py [RECIPE ...]
 """
 
+import argparse
 import contextlib
 import io
 from statistics import mean
 
+from composer_ext.core.fp8.abilities import BACKENDS
 from composer_ext.train.config.load import load_config
 from composer_ext.train.run import run
 
 SEEDS = (1, 2, 3)
-VARIANTS = {
-    "fp32": ("none", "tensorwise"),
-    "tensorwise": ("emulated", "tensorwise"),
-    "rowwise": ("emulated", "rowwise"),
-}
+RECIPES = BACKENDS["emulated"].recipes
 
 
 def validation_loss(backend: str, recipe: str, seed: int) -> float:
@@ -30,10 +28,13 @@ def validation_loss(backend: str, recipe: str, seed: int) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipes", nargs="*", default=RECIPES, metavar="RECIPE", help=f"of {', '.join(RECIPES)}")
+    variants = {"fp32": ("none", "tensorwise")} | {name: ("emulated", name) for name in parser.parse_args().recipes}
     print(f"| | {' | '.join(f'seed {seed}' for seed in SEEDS)} | mean | against fp32 |")
     print("|---" * (len(SEEDS) + 3) + "|")
     means = {}
-    for name, variant in VARIANTS.items():
+    for name, variant in variants.items():
         losses = [validation_loss(*variant, seed) for seed in SEEDS]
         means[name] = mean(losses)
         cells = " | ".join(f"{loss:.4f}" for loss in (*losses, means[name]))

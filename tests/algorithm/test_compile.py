@@ -5,8 +5,9 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from composer_ext.core.recompute import compiling
 from composer_ext.core.transform import transform
-from composer_ext.errors import ComposerExtError, ComposerExtWarning
+from tests.algorithm.numerics import EMULATED, REAL
 from tests.awkward import llama, train_hugging_face
+from tests.expect import raises, warns
 from tests.tiny import QUICK_COMPILE, Block, Tiny, algorithm, assert_identical, loader, tokens, train
 
 counter = None
@@ -41,13 +42,31 @@ def test_hugging_face_blocks_share_one_graph_though_their_cache_is_on():
     assert graphs(lambda compile: train_hugging_face(algorithm("none", compile=compile), llama(use_cache=True))) == 1
 
 
-@pytest.mark.parametrize("backend", ["none", pytest.param("emulated", marks=pytest.mark.slow)])
-def test_checkpointing_changes_no_bit_of_a_compiled_block(backend):
+def test_checkpointing_changes_no_bit_of_a_compiled_block():
     def run(**settings):
-        return train(algorithm(backend, compile=QUICK_COMPILE, **settings), train_dataloader=loader(length=5))
+        return train(algorithm("none", compile=QUICK_COMPILE, **settings), train_dataloader=loader(length=5))
 
     expected = run(targets="none")
     for settings in ({}, {"reentrant": True}, {"keep": "attention", "offload": True}, {"targets": {"attn": "all"}}):
+        assert_identical(run(**settings), expected)
+
+
+class FeedForward(Block):
+    """Two FP8 layers, because each takes seconds to trace."""
+
+    def forward(self, x):
+        return x + self.dropout(self.ffn(self.norm_2(x)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "recipe"), [*EMULATED, *REAL])
+def test_checkpointing_changes_no_bit_of_a_compiled_fp8_block(backend, recipe):
+    def run(**settings):
+        fp8_ckpt = algorithm(backend, recipe, compile=QUICK_COMPILE, **settings)
+        return train(fp8_ckpt, Tiny(block=FeedForward), train_dataloader=loader(length=5))
+
+    expected = run(targets="none")
+    for settings in ({}, {"reentrant": True}, {"keep": "matmuls", "offload": True}):
         assert_identical(run(**settings), expected)
 
 
@@ -59,7 +78,7 @@ class Broken(Block):
 
 
 def test_a_graph_break_is_reported_and_the_pieces_are_still_compiled():
-    with pytest.warns(ComposerExtWarning, match="does not compile into one graph"):
+    with warns("graph-break", naming="Broken"):
         assert graphs(lambda compile: train(algorithm("none", compile=compile), Tiny(block=Broken))) == 2
 
 
@@ -68,18 +87,18 @@ def test_a_recompute_never_falls_back_to_eager(monkeypatch):
     model = Tiny(block=Broken, depth=1)
     transform(model, algorithm("none", compile={"backend": "eager"}).options)
     torch.compiler.reset()
-    with pytest.warns(ComposerExtWarning), pytest.raises(ComposerExtError, match="compiled 2 times"):
+    with warns("graph-break"), raises("recompile-limit", naming="Broken"):
         for length in (3, 4, 5):
             model(tokens(2, length))
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", pytest.param("mxfp8", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("settings", [{"targets": "none"}, {"keep": "matmuls"}, {}])
 def test_compiled_torchao_keeps_no_fp8_weight_for_backward(recipe, settings):
-    model, saved = Tiny(depth=1), []
+    model, saved = Tiny(depth=1, block=FeedForward), []
     applied = transform(model, algorithm(recipe=recipe, compile=QUICK_COMPILE, **settings).options)
     with saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
-        model(tokens(5, 16))  # 80 tokens, which no weight has as a width.
+        model(tokens(10, 16))  # 160 tokens, which no weight has as a width.
     weights = {tuple(sorted(layer.weight.shape)) for layer in applied.layers.values()}
     copies = [tensor for tensor in saved if tuple(sorted(tensor.shape)) in weights]
     storages = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}

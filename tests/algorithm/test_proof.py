@@ -11,12 +11,12 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from composer_ext import ComposerExtError, FP8Checkpointing
+from composer_ext import FP8Checkpointing
 from composer_ext.core.blocks import find_blocks, parts
 from composer_ext.core.inherit import inherit
 from composer_ext.core.transform import transform
-from composer_ext.errors import ComposerExtWarning
 from tests.awkward import llama, net, train_hugging_face
+from tests.expect import raises, refuses, warns
 from tests.tiny import Block, Tiny, algorithm, assert_identical, tokens, train, trainer
 
 
@@ -44,42 +44,42 @@ def test_the_table_says_what_took_effect(capsys):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("settings", "id", "naming"),
     [
-        ({"fp8": {"exclude": ["*.fnn"]}}, "matches nothing"),
-        ({"fp8": {"exclude": ["ffn", "attn"]}}, "no layer would run"),
-        ({"fp8": {"bf16_blocks": "all"}}, "12 x in `bf16_blocks`"),
-        ({"targets": 3}, "picks no block"),
-        ({"targets": {"block": "first-2", "ffn": "last-2"}}, "Block 1 would be checkpointed twice"),
-        ({"targets": {"fnn": "all"}}, "Did you mean `ffn`"),
-        ({"targets": 0, "keep": {"attention": 1}}, "applies to no checkpointed block"),
-        ({"keep": {"attention": "all", "matmuls": 1}}, "selected twice"),
+        ({"fp8": {"exclude": ["*.fnn"]}}, "glob-unmatched", "*.fnn"),
+        ({"fp8": {"exclude": ["ffn", "attn"]}}, "no-fp8-layer", "exclude"),
+        ({"fp8": {"bf16_blocks": "all"}}, "no-fp8-layer", "bf16_blocks"),
+        ({"targets": 3}, "selector-empty", "3"),
+        ({"targets": {"block": "first-2", "ffn": "last-2"}}, "targets-overlap", "`ffn`"),
+        ({"targets": {"fnn": "all"}}, "part-unknown", "`ffn`"),
+        ({"targets": 0, "keep": {"attention": 1}}, "keep-without-target", "attention"),
+        ({"keep": {"attention": "all", "matmuls": 1}}, "keep-overlap", "matmuls"),
     ],
 )
-def test_a_setting_that_would_do_nothing_or_too_much_is_an_error(settings, message):
-    with pytest.raises(ComposerExtError, match=message):
+def test_a_setting_that_would_do_nothing_or_too_much_is_an_error(settings, id, naming):
+    with raises(id, naming):
         trainer(algorithm(**settings))
 
 
 @pytest.mark.parametrize(
-    ("settings", "option"),
+    ("settings", "id"),
     [
-        ({"compile": True, "activation_memory_budget": 0.5}, "activation_memory_budget"),
-        ({"targets": {"ffn": "all"}, "keep": "attention"}, "keep: attention"),
-        ({"targets": {"block": "none"}, "offload": True}, "offload"),
+        ({"compile": True, "activation_memory_budget": 0.5}, "activation-budget-unused"),
+        ({"targets": {"ffn": "all"}, "keep": "attention"}, "keep-unused"),
+        ({"targets": {"block": "none"}, "offload": True}, "offload-unused"),
     ],
 )
-def test_an_option_that_the_targets_leave_idle_is_reported(settings, option):
-    with pytest.warns(ComposerExtWarning, match=f"`{option}` has no effect"):
+def test_an_option_that_the_targets_leave_idle_is_reported(settings, id):
+    with warns(id):
         trainer(algorithm(**settings)).close()
 
 
 def test_a_block_wrapped_twice_is_an_error():
-    with pytest.raises(ComposerExtError, match="wrapped twice"):
+    with raises("applied-twice"):
         trainer([algorithm(), algorithm()])
     model = Tiny()
     model.model.blocks[1] = checkpoint_wrapper(model.model.blocks[1])
-    with pytest.raises(ComposerExtError, match="checkpointed twice"):
+    with raises("checkpointed-twice"):
         trainer(algorithm(), model)
 
 
@@ -88,14 +88,14 @@ def test_hugging_faces_checkpointing_turned_on_later_is_an_error():
         def after_load(self, state, logger):
             state.model.model.gradient_checkpointing_enable()
 
-    with pytest.raises(ComposerExtError, match="checkpointed twice"):
+    with raises("checkpointed-twice"):
         train(algorithm(), llama(), callbacks=TurnsOn())
 
 
 def test_a_layer_replaced_afterwards_is_an_error():
     run = trainer(algorithm())
     run.state.model.model.blocks[0].ffn[0] = nn.Linear(32, 128)
-    with pytest.raises(ComposerExtError, match=r"blocks\.0\.ffn\.0"):
+    with raises("modules-replaced", naming="blocks.0.ffn.0"):
         run.fit()
     run.close()
 
@@ -105,7 +105,7 @@ def test_gpt2s_conv1d_is_named_as_the_reason_and_it_still_checkpoints():
         torch.manual_seed(0)
         return HuggingFaceModel(GPT2LMHeadModel(GPT2Config(vocab_size=48, n_embd=32, n_layer=2, n_head=2)))
 
-    with pytest.raises(ComposerExtError, match="8 x Conv1D"):
+    with raises("no-fp8-layer", naming="Conv1D"):
         trainer(algorithm(), gpt2())
     assert_identical(train_hugging_face(algorithm("none"), gpt2()), train_hugging_face(None, gpt2()))
 
@@ -116,10 +116,10 @@ def test_generation_still_has_its_cache_and_a_filled_one_in_training_is_refused(
     with torch.no_grad():
         cache = model.model(tokens(1), use_cache=True).past_key_values
     assert cache.get_seq_length() == 17
-    with pytest.raises(ComposerExtError, match="KV cache"):
+    with raises("kv-cache"):
         model.model(tokens(1), past_key_values=cache)
     unfilled = model.model(tokens(1), use_cache=True).past_key_values
-    with torch.no_grad(), pytest.raises(ComposerExtError, match="KV cache"):
+    with torch.no_grad(), raises("kv-cache"):
         model.model(tokens(1), past_key_values=unfilled)
     assert model.eval().model(tokens(1), use_cache=True).past_key_values.get_seq_length() == 17
 
@@ -132,7 +132,7 @@ def test_a_block_that_overwrites_its_input_is_refused(reentrant, offload):
             x += 1
             return super().forward(x)
 
-    with pytest.raises(ComposerExtError, match="changed in place"):
+    with raises("input-changed-in-place"):
         train(algorithm("none", reentrant=reentrant, offload=offload), Tiny(block=Overwrites))
 
 
@@ -153,14 +153,14 @@ def test_a_loss_that_leaves_a_block_on_the_side_is_exact_or_when_reentrant_refus
         return train(algorithms, Tiny(block=Balances, net=net(run_blocks)))
 
     assert_identical(run(algorithm("none")), run(None))
-    with pytest.raises(ComposerExtError, match="other than as its output"):
+    with raises("tensor-escaped"):
         run(algorithm("none", reentrant=True))
 
 
 def test_a_converted_model_is_not_trained_by_another_trainer():
     model = Tiny()
     train(algorithm(), model, max_duration="1ba")
-    with pytest.raises(ComposerExtError, match="another Trainer"):
+    with raises("other-trainer"):
         train(None, model)
 
 
@@ -169,12 +169,12 @@ def test_layers_that_are_never_called_are_reported():
         def forward(self, x):
             return x @ self.attn.out.weight
 
-    with pytest.warns(ComposerExtWarning, match="No layer has run in FP8"):
+    with warns("fp8-not-reached"):
         train(algorithm(), Tiny(block=Bypasses), max_duration="1ba")
 
 
 def test_the_trainers_compile_config_is_reported():
-    with pytest.warns(ComposerExtWarning, match="does not reach checkpointed blocks"):
+    with warns("compile-config-unused"):
         train(algorithm("none"), compile_config={"backend": "eager"}, max_duration="1ba")
 
 
@@ -200,14 +200,14 @@ def test_blocks_are_found_and_their_parts_named():
     assert list(find_blocks(Tiny(depth=1))) == ["model.blocks.0"]
     assert list(find_blocks(nn.Sequential(nn.Embedding(4, 16), Block(16, 0), Block(16, 0)))) == ["1", "2"]
     assert list(find_blocks(Tiny(depth=1), "Attention")) == ["model.blocks.0.attn"]
-    with pytest.raises(ComposerExtError, match="Did you mean `Block`"):
+    with raises("blocks-unknown", naming="`Block`"):
         find_blocks(Tiny(), "Blok")
-    with pytest.raises(ComposerExtError, match="no repeated block"):
+    with raises("blocks-not-found"):
         find_blocks(nn.Linear(2, 2))
 
 
 def test_keywords_are_checked_as_the_yaml_is():
-    with pytest.raises(ComposerExtError, match=r"fp8_ckpt\.checkpont: Unknown key\. Did you mean `checkpoint`"):
+    with refuses("algorithms.fp8_ckpt.checkpont", naming="`checkpoint`"):
         FP8Checkpointing(checkpont={})
 
 

@@ -11,7 +11,8 @@ from torch.profiler import ProfilerActivity, profile
 from composer_ext.core.recompute.keep import Keeper
 from composer_ext.core.recompute.stash import Stashed
 from composer_ext.core.transform import transform
-from composer_ext.errors import ComposerExtWarning
+from tests.algorithm.numerics import EMULATED, REAL
+from tests.expect import warns
 from tests.memory import peak_bytes
 from tests.tiny import QUICK_COMPILE, Block, Tiny, algorithm, assert_identical, tokens, train
 
@@ -115,6 +116,14 @@ def test_keeping_matmuls_changes_no_bit(block, reentrant):
     assert_identical(actual, train(algorithm(targets="none"), Tiny(block=block)))
 
 
+@pytest.mark.parametrize(("backend", "recipe"), [*EMULATED[1:], *REAL])
+def test_keeping_fp8_matmuls_changes_no_bit_on_any_recipe(backend, recipe):
+    expected = train(algorithm(backend, recipe, targets="none"), max_duration="1ba")
+    for reentrant in (False, True):
+        settings = {"keep": "matmuls", "reentrant": reentrant, "offload": True}
+        assert_identical(train(algorithm(backend, recipe, **settings), max_duration="1ba"), expected)
+
+
 def test_skipping_a_random_operation_leaves_later_random_numbers_alone():
     """As attention with dropout does on a GPU."""
 
@@ -139,7 +148,7 @@ def test_attention_that_cannot_be_kept_is_reported(compile):
         def forward(self, x):
             return x + self.ffn(x)
 
-    with pytest.warns(ComposerExtWarning, match="found nothing to keep"):
+    with warns("nothing-kept", naming="NoAttention"):
         train(algorithm("none", keep="attention", compile=compile), Tiny(block=NoAttention), max_duration="1ba")
 
 

@@ -4,22 +4,29 @@ import pytest
 import torch
 from composer import Callback
 
-from composer_ext import ComposerExtError
-from composer_ext.errors import ComposerExtWarning
+from tests.algorithm.numerics import EMULATED
+from tests.expect import raises, warns
 from tests.resuming import InFP8, assert_resumes_exactly, saved_state
 from tests.tiny import Tiny, algorithm, assert_identical, loader, train, trainer
 
 
 @pytest.mark.parametrize(
-    ("start", "stop"), [("2ba", "4ba"), ("8sp", "16sp"), ("0.3dur", "0.6dur"), ("1ep", "2ep"), ("136tok", "272tok")]
+    ("start", "stop", "recipe"),
+    [
+        ("2ba", "4ba", "mxfp8"),
+        ("8sp", "16sp", "rowwise"),
+        ("0.3dur", "0.6dur", "tensorwise"),
+        ("1ep", "2ep", "tensorwise"),
+        ("136tok", "272tok", "tensorwise"),
+    ],
 )
-def test_fp8_runs_from_start_to_stop_and_never_in_eval(start, stop):
+def test_fp8_runs_from_start_to_stop_and_never_in_eval(start, stop, recipe):
     from composer import DataSpec
 
     spy, data = InFP8(), DataSpec(loader(8), get_num_tokens_in_batch=lambda batch: batch.numel())
     evaluating = {"eval_dataloader": loader(4), "eval_interval": "3ba"}
     train(
-        algorithm(fp8={"start": start, "stop": stop}),
+        algorithm(recipe=recipe, fp8={"start": start, "stop": stop}),
         train_dataloader=data,
         max_duration="6ba",
         callbacks=spy,
@@ -29,14 +36,14 @@ def test_fp8_runs_from_start_to_stop_and_never_in_eval(start, stop):
     assert spy.eval == [False, False]
 
 
-@pytest.mark.parametrize(("start", "message"), [("4ba", "will not turn on"), ("1ep", "no batch ran in FP8")])
-def test_a_start_beyond_the_run_is_reported(start, message):
-    with pytest.warns(ComposerExtWarning, match=message):
+@pytest.mark.parametrize(("start", "id"), [("4ba", "fp8-starts-too-late"), ("1ep", "fp8-never-started")])
+def test_a_start_beyond_the_run_is_reported(start, id):
+    with warns(id, naming=start):
         assert_identical(train(algorithm(fp8={"start": start})), train(None))
 
 
 def test_a_time_in_tokens_is_refused_where_none_is_counted():
-    with pytest.raises(ComposerExtError, match="would never come"):
+    with raises("tokens-not-counted"):
         train(algorithm(fp8={"stop": "10tok"}))
 
 
@@ -45,12 +52,17 @@ def test_setting_amp_fp8_is_refused_where_it_would_do_nothing():
         def batch_end(self, state, logger):
             state.precision = "amp_fp8"
 
-    with pytest.raises(ComposerExtError, match="would change nothing"):
+    with raises("precision-needs-te"):
         train(algorithm(), callbacks=Switches())
 
 
-@pytest.mark.parametrize("toggle", [{}, {"start": "3ba", "stop": "5ba"}])
-@pytest.mark.parametrize("numerics", [("none",), ("emulated", "tensorwise"), ("emulated", "rowwise")])
+TOGGLE = {"start": "3ba", "stop": "5ba"}
+
+
+@pytest.mark.parametrize(
+    ("numerics", "toggle"),
+    [(("none",), {}), (("emulated",), {}), *((numerics.values, TOGGLE) for numerics in EMULATED)],
+)
 def test_a_resumed_run_equals_an_unbroken_one(numerics, toggle, tmp_path):
     assert_resumes_exactly(partial(algorithm, *numerics, fp8=toggle), tmp_path)
 
@@ -68,23 +80,23 @@ def test_the_checkpoint_loads_into_the_unconverted_model(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "message"),
+    ("before", "after", "naming", "in_fp8"),
     [
-        (lambda: None, algorithm, "fp8.backend was none and is now emulated"),
-        (algorithm, partial(algorithm, "none"), "fp8.backend was emulated and is now none"),
-        (algorithm, partial(algorithm, recipe="rowwise"), "fp8.recipe was tensorwise and is now rowwise"),
-        (algorithm, partial(algorithm, fp8={"bf16_blocks": 0}), "12 before, 8 now"),
+        (lambda: None, algorithm, "emulated", True),
+        (algorithm, partial(algorithm, "none"), "none", False),
+        (algorithm, partial(algorithm, recipe="rowwise"), "rowwise", True),
+        (algorithm, partial(algorithm, fp8={"bf16_blocks": 0}), "12", False),
     ],
 )
-def test_a_change_at_a_resume_is_named(before, after, message, tmp_path):
+def test_a_change_at_a_resume_is_named(before, after, naming, in_fp8, tmp_path):
     path, spy = checkpoint(before(), tmp_path), InFP8()
-    with pytest.warns(ComposerExtWarning, match=message):
+    with warns("numerics-changed", naming):
         train(after(), load_path=path, callbacks=spy)
-    assert spy.train == [message.endswith(("emulated", "rowwise"))] * 2
+    assert spy.train == [in_fp8] * 2
 
 
 def test_a_later_format_is_refused():
     fp8_ckpt = algorithm()
     trainer(fp8_ckpt).close()
-    with pytest.raises(ComposerExtError, match="later composer-ext"):
+    with raises("newer-format"):
         fp8_ckpt.load_state_dict(fp8_ckpt.state_dict() | {"format_version": 2})

@@ -6,6 +6,7 @@ import pytest
 
 from composer_ext.core.options import Options
 from composer_ext.core.validation import SettingsError, validate
+from tests.expect import refuses
 
 
 def problems(given):
@@ -42,29 +43,28 @@ def test_compile(backend, compile, keywords):
 
 
 @pytest.mark.parametrize(
-    ("given", "key", "text"),
+    ("given", "key", "naming"),
     [
         ({"fp8": {"backend": "torchoa"}}, "fp8.backend", "`torchao`"),
-        ({"fp8": {"recipe": "delayed", "fallback": "emulated"}}, "fp8.recipe", "`fallback: emulated` has no delayed"),
-        ({"fp8": {"backend": "torchao", "cache_weights": True}}, "fp8.cache_weights", "Only te"),
+        ({"fp8": {"recipe": "delayed", "fallback": "emulated"}}, "fp8.recipe", "fallback: emulated"),
+        ({"fp8": {"backend": "torchao", "cache_weights": True}}, "fp8.cache_weights", "backend: torchao"),
         ({"fp8": {"all_gather": True}}, "fp8.all_gather", "torchao"),
-        ({"fp8": {"start": "5ba", "stop": "5ba"}}, "fp8.stop", "never run"),
-        ({"fp8": {"start": 5}}, "fp8.start", "not a time"),
-        ({"fp8": "te"}, "fp8", "mapping"),
-        ({"checkpoint": {"keep": "matmuls"}}, "checkpoint.keep", "TE's matmuls"),
+        ({"fp8": {"start": "5ba", "stop": "5ba"}}, "fp8.stop", "5ba"),
+        ({"fp8": {"start": 5}}, "fp8.start", "`5`"),
+        ({"fp8": "te"}, "fp8", "'te'"),
+        ({"checkpoint": {"keep": "matmuls"}}, "checkpoint.keep", "matmuls"),
         ({"checkpoint": {"keep": "atention"}}, "checkpoint.keep", "`attention`"),
         ({"checkpoint": {"targets": "none", "offload": True}}, "checkpoint.offload", "none"),
         ({"checkpoint": {"targets": {"ffn": "lst-2"}}}, "checkpoint.targets", "`last-N`"),
         ({"compile": {"mdoe": "default"}}, "compile", "`mode`"),
-        ({"budget": 70}, "budget", "no unit"),
+        ({"budget": 70}, "budget", "70"),
         ({"check": {"wave": []}}, "check.wave", "`waive`"),
         ({"reentrant": True}, "reentrant", "`checkpoint.reentrant`"),
     ],
 )
-def test_each_mistake_has_its_path(given, key, text):
-    found = problems(given)
-    assert list(found) == [key]
-    assert text in found[key]
+def test_each_mistake_has_its_path(given, key, naming):
+    with refuses(key, naming=naming):
+        validate(Options, given)
 
 
 def test_a_conflict_is_reported_beside_a_wrong_type_and_an_unknown_key():
@@ -86,4 +86,4 @@ def test_the_error_names_the_yaml_path_and_can_cross_processes():
     with pytest.raises(SettingsError) as caught:
         validate(Options, {"blocs": "Block"}, "algorithms.fp8_ckpt")
     copy = pickle.loads(pickle.dumps(caught.value))
-    assert "algorithms.fp8_ckpt.blocs: Unknown key. Did you mean `blocks`?" in str(copy)
+    assert copy.id == "settings" and "algorithms.fp8_ckpt.blocs" in str(copy) and "`blocks`" in str(copy)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from composer_ext.core.selectors import match_globs, select, to_selector
 from composer_ext.core.sizes import format_size, parse_size
 from composer_ext.errors import ComposerExtError
+from tests.expect import raises
 
 NAMES = ["blocks.0.attn.out_proj", "blocks.0.ffn.up_proj", "blocks.10.ffn.up_proj", "experts[1].gate"]
 
@@ -34,17 +35,17 @@ def test_selectors(selector, picked):
 
 
 @pytest.mark.parametrize(
-    ("selector", "text"),
+    ("selector", "id", "naming"),
     [
-        ("frist-2", "`first-N`"),
-        (-1, "not a selector"),
-        (1.5, "not a selector"),
-        (6, "6 blocks"),
-        ("range-3-3", "no block"),
+        ("frist-2", "selector-invalid", "`first-N`"),
+        (-1, "selector-invalid", "-1"),
+        (1.5, "selector-invalid", "1.5"),
+        (6, "selector-empty", "6"),
+        ("range-3-3", "selector-empty", "range-3-3"),
     ],
 )
-def test_wrong_selectors(selector, text):
-    with pytest.raises(ComposerExtError, match=text):
+def test_wrong_selectors(selector, id, naming):
+    with raises(id, naming):
         select(selector, 6)
 
 
@@ -78,7 +79,7 @@ def test_globs_match_from_any_dot_and_take_brackets_as_they_are():
     assert match_globs(["up_proj"], NAMES, "exclude") == set(NAMES[1:3])
     assert match_globs(["0.*"], NAMES, "exclude") == set(NAMES[:2])
     assert match_globs(["experts[1].*"], NAMES, "exclude") == {NAMES[3]}
-    with pytest.raises(ComposerExtError, match="Did you mean `out_proj`"):
+    with raises("glob-unmatched", naming="`out_proj`"):
         match_globs(["up_proj", "outproj"], NAMES, "exclude")
 
 
@@ -91,7 +92,7 @@ def test_sizes(text, size):
 
 @pytest.mark.parametrize("text", [70, "70G", "0GB", "-1GB", "1,5GB", "GB", None])
 def test_wrong_sizes(text):
-    with pytest.raises(ComposerExtError, match="no unit" if text == 70 else "positive number and a unit"):
+    with raises("size-invalid", naming=str(text)):
         parse_size(text)
 
 

@@ -55,7 +55,7 @@ BACKENDS: dict[str, Abilities] = {
     ),
     "torchao": Abilities(
         "composer_ext.core.fp8.torchao:TorchaoBackend",
-        ("tensorwise", "rowwise"),
+        ("tensorwise", "rowwise", "mxfp8"),
         package="torchao",
         needs_fp8_gpu=True,
         needs_compiler=True,
@@ -63,7 +63,7 @@ BACKENDS: dict[str, Abilities] = {
     ),
     "emulated": Abilities(
         "composer_ext.core.fp8.torchao:TorchaoBackend",
-        ("tensorwise", "rowwise"),
+        ("tensorwise", "rowwise", "mxfp8"),
         package="torchao",
         gathers_in_fp8=True,
     ),

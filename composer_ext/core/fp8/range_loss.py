@@ -27,7 +27,8 @@ def count_lost(values: Tensor, recipe: str, dtype: torch.dtype, stored_scale: Te
     elif recipe == "tensorwise":
         scale = limits.max / sizes.max()
     else:
-        scale = (limits.max / sizes.amax(dim=1, keepdim=True)).log2().floor().exp2()
+        # The largest power of two that clips nothing. MXFP8's scale is its exponent alone, which ends at 127.
+        scale = (limits.max / sizes.amax(dim=1, keepdim=True)).log2().floor().clamp(max=127).exp2()
     # Rounding gives zero up to half the smallest subnormal, and the largest value up to half a step above it.
     flushed = (sizes > 0) & (sizes <= limits.smallest_normal * limits.eps / 2 / scale)
     clipped = sizes > limits.max * (1 + limits.eps / 4) / scale

@@ -1,7 +1,6 @@
-"""torchao's float8 training, on real kernels or emulated. The only file that imports torchao."""
+"""torchao's float8 and MXFP8 training, on real kernels or emulated."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
@@ -10,10 +9,16 @@ import torch.nn.functional as F
 import torchao
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torchao.float8 import Float8LinearConfig, precompute_float8_dynamic_scale_for_fsdp
-from torchao.float8.float8_linear import Float8Linear
-from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor
+from torchao.float8 import precompute_float8_dynamic_scale_for_fsdp
 
+from composer_ext.compat.torchao_float8 import (
+    Float8Linear,
+    cast_before_gather,
+    float8_config,
+    prepare_compiler,
+    unwrapped,
+    widened,
+)
 from composer_ext.core.fp8.abilities import alignment
 from composer_ext.core.fp8.backend import Backend, Switch
 from composer_ext.core.fp8.padding import call_padded
@@ -21,7 +26,9 @@ from composer_ext.core.options import Options
 from composer_ext.errors import ComposerExtError
 
 
-class TorchaoLinear(Float8Linear):
+class SwitchedLinear(nn.Linear):
+    """Runs in FP8 while it trains and the switch is on."""
+
     switch: Switch
     tile: int
     gathered_in_fp8 = False
@@ -30,9 +37,28 @@ class TorchaoLinear(Float8Linear):
         if self.training and self.switch.on and input.numel():
             if not torch.compiler.is_compiling():
                 self.switch.reached = True
-            return call_padded(partial(Float8Linear.forward, self), input, self.tile)
-        weight: Any = self.weight
-        return F.linear(input, weight.to_original_precision() if self.gathered_in_fp8 else weight, self.bias)
+            return call_padded(self.forward_in_fp8, input, self.tile)
+        return F.linear(input, widened(self.weight) if self.gathered_in_fp8 else self.weight, self.bias)
+
+    def forward_in_fp8(self, input: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class TorchaoLinear(SwitchedLinear, Float8Linear):
+    def forward_in_fp8(self, input: Tensor) -> Tensor:
+        return Float8Linear.forward(self, input)
+
+
+class MXLinear(SwitchedLinear):
+    def __init__(self, layer: nn.Linear, matmul: Callable[[Tensor, Tensor], Tensor]) -> None:
+        super().__init__(layer.in_features, layer.out_features, bias=False, device="meta")
+        self.weight, self.bias, self.matmul = layer.weight, layer.bias, matmul
+
+    def forward_in_fp8(self, input: Tensor) -> Tensor:
+        device = input.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else input.dtype
+        output = self.matmul(input.to(dtype), self.weight).to(dtype)
+        return output if self.bias is None else output + self.bias.to(dtype)
 
 
 class TorchaoBackend(Backend):
@@ -40,16 +66,20 @@ class TorchaoBackend(Backend):
 
     def __init__(self, options: Options, precision_config: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
-        settings: dict[str, Any] = {"emulate": self.abilities.is_emulation}
-        compiled = options.compile_keywords is not None
-        # Otherwise torch 2.7's partitioner saves an unsharded FP8 copy of every weight for backward.
-        recompute = "force_recompute_fp8_weight_in_bwd"
-        if compiled and torch.__version__ < "2.8" and recompute in {field.name for field in fields(Float8LinearConfig)}:
-            settings[recompute] = True
-        self.config = replace(Float8LinearConfig.from_recipe_name(self.options.recipe), **settings)
+        prepare_compiler()
+        emulate = self.abilities.is_emulation
+        self._from_linear: Callable[[nn.Linear], SwitchedLinear]
+        if self.options.recipe == "mxfp8":
+            # Only this recipe imports torchao's prototypes.
+            from composer_ext.core.fp8.torchao_mx import emulated_matmul, kernel_matmul
+
+            self._from_linear = partial(MXLinear, matmul=emulated_matmul if emulate else kernel_matmul())
+        else:
+            config = float8_config(self.options.recipe, emulate, compiled=options.compile_keywords is not None)
+            self._from_linear = partial(TorchaoLinear.from_float, config=config)
 
     def convert(self, layer: nn.Linear) -> nn.Module:
-        converted = TorchaoLinear.from_float(layer, self.config)
+        converted = self._from_linear(layer)
         converted.switch, converted.tile = self.switch, alignment(self.options.recipe)
         return converted
 
@@ -68,9 +98,7 @@ def gather_in_fp8(model: nn.Module, shards: int) -> Callable[[], None]:
                 "Set `fp8.all_gather: false`, or list the layer under `fp8.exclude`.",
                 id="all-gather-uneven",
             )
-        dtype = layer.config.cast_config_weight.target_dtype
-        weight = WeightWithDynamicFloat8CastTensor(layer.weight.detach(), layer.linear_mm_config, dtype)
-        layer.weight = nn.Parameter(weight, layer.weight.requires_grad)
+        layer.weight = nn.Parameter(cast_before_gather(layer), layer.weight.requires_grad)
         layer.gathered_in_fp8 = True
         layer.register_state_dict_post_hook(_save_plain_weight)
     return partial(precompute_float8_dynamic_scale_for_fsdp, model)
@@ -78,8 +106,7 @@ def gather_in_fp8(model: nn.Module, shards: int) -> Callable[[], None]:
 
 def _save_plain_weight(layer: nn.Module, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
     shard = state_dict[f"{prefix}weight"]
-    # Private, but torchao has no other way to the tensor inside its wrapper.
-    plain = shard.to_local()._tensor
+    plain = unwrapped(shard.to_local())
     state_dict[f"{prefix}weight"] = DTensor.from_local(
         plain, shard.device_mesh, shard.placements, shape=shard.shape, stride=shard.stride()
     )

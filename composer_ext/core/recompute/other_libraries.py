@@ -1,30 +1,35 @@
 """Other libraries' checkpointing and caches, which must not meet ours."""
 
-import sys
 from typing import Any
 
 from torch import nn
 
+from composer_ext.compat.other_checkpoints import (
+    ActivationWrapper,
+    checkpoints_itself,
+    is_filled_for,
+    is_kv_cache,
+    stop_checkpointing_itself,
+)
 from composer_ext.core.recompute.call import Arguments
 from composer_ext.errors import ComposerExtError
 
-_WRAPPERS = {"CheckpointWrapper", "OffloadWrapper"}
 _WITHHELD_FROM = "fp8_ckpt_withheld_from"
 
 
 def take_over_gradient_checkpointing(model: nn.Module) -> bool:
     """Turn Hugging Face's own checkpointing off, and say whether it was on."""
-    flagged = [module for module in model.modules() if getattr(module, "gradient_checkpointing", None) is True]
+    flagged = [module for module in model.modules() if checkpoints_itself(module)]
     for module in flagged:
-        vars(module)["gradient_checkpointing"] = False
+        stop_checkpointing_itself(module)
     return bool(flagged)
 
 
 def refuse_other_checkpoints(model: nn.Module) -> None:
     for name, module in model.named_modules():
-        if type(module).__name__ in _WRAPPERS:
+        if isinstance(module, ActivationWrapper):
             cause = f"`{name}` is inside torch's {type(module).__name__}."
-        elif getattr(module, "gradient_checkpointing", None) is True:
+        elif checkpoints_itself(module):
             cause = f"`gradient_checkpointing` was turned on for `{name}` after the Trainer was built."
         else:
             continue
@@ -38,9 +43,7 @@ def refuse_other_checkpoints(model: nn.Module) -> None:
 
 def find_cache(module: nn.Module, arguments: Arguments) -> Any:
     """The Hugging Face KV cache among the arguments, if any. One that lacks this module's entries is an error."""
-    caches = sys.modules.get("transformers.cache_utils")
-    values = (*arguments[0], *arguments[1].values()) if caches else ()
-    cache = next((value for value in values if caches and isinstance(value, caches.Cache)), None)
+    cache = next(filter(is_kv_cache, (*arguments[0], *arguments[1].values())), None)
     if id(module) in getattr(cache, _WITHHELD_FROM, ()):
         raise _cache_needed()
     return cache
@@ -48,8 +51,7 @@ def find_cache(module: nn.Module, arguments: Arguments) -> Any:
 
 def withhold(cache: Any, module: nn.Module, arguments: Arguments) -> Arguments:
     """A recompute would append to the cache a second time, and the cache would hold what the checkpoint frees."""
-    index = next((inner.layer_idx for inner in module.modules() if hasattr(inner, "layer_idx")), None)
-    if index is not None and cache.get_seq_length(index) > 0:
+    if is_filled_for(cache, module):
         raise _cache_needed()
     vars(cache).setdefault(_WITHHELD_FROM, set()).add(id(module))
     args, kwargs = arguments
