@@ -27,18 +27,18 @@ def count(
     after_backward: Callable[[], None] = lambda: None,
 ) -> Counts:
     """The third microbatch, by when everything is compiled and set up. FSDP would have taken earlier gradients away."""
-    for _ in range(3):
+    for stance in ("default", "default", "fail_on_recompile"):
         block.zero_grad()
         x = torch.empty(shape.batch, shape.length, shape.width, dtype=BF16, requires_grad=True)
         LEDGER.counts = Counts()
-        with context():
-            output = (forward or block)(x)
-        output = output[0] if isinstance(output, tuple) else output
-        # The gradient is made where the block below would make it, so that nothing else holds it.
-        _Loss.apply(output).backward(torch.empty(()))
+        with torch.compiler.set_stance(stance):
+            with context():
+                output = (forward or block)(x)
+            # The gradient is made where the block below would make it, so that nothing else holds it.
+            _Loss.apply(output[0] if isinstance(output, tuple) else output).backward(torch.empty(()))
         after_backward()
-    without = [name for name, tensor in [("input", x), *block.named_parameters()] if tensor.grad is None]
-    if without := [name for name in without if name == "input" or block.get_parameter(name).numel()]:
+    leaves = [("the input", x), *block.named_parameters()]
+    if without := [name for name, leaf in leaves if leaf.numel() and leaf.grad is None]:
         raise RuntimeError(f"No gradient reached {without}, so the count would be too low")
     return LEDGER.counts
 

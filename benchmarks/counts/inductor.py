@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo.guards import CheckFunctionManager
 from torch._functorch import partitioners
 from torch._guards import detect_fake_mode
 from torch._inductor import compile_fx, config, ir, scheduler
@@ -42,10 +43,22 @@ def counting_compiler() -> Iterator[None]:
         mock.patch.object(post_grad, "is_gpu", lambda device: True),
         # Attention counts as random, and saving CUDA's generator for its recompute needs a driver. It launches nothing.
         mock.patch.object(partitioners, "has_recomputable_rng_ops", lambda graph: False),
+        mock.patch.object(CheckFunctionManager, "__init__", _under_the_ledger(CheckFunctionManager.__init__)),
         config.patch(fx_graph_cache=False, compile_threads=1),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield
+
+
+def _under_the_ledger(make_guards: Callable[..., None]) -> Callable[..., None]:
+    """Guards check the dispatch keys, and Dynamo makes them with every mode off. They would fail at each call."""
+
+    def make(*args: Any, **kwargs: Any) -> None:
+        include, keys = torch._C._IncludeDispatchKeyGuard, torch.DispatchKey
+        with include(keys.Python), include(keys.PythonTLSSnapshot):
+            make_guards(*args, **kwargs)
+
+    return make
 
 
 def _compile(graph: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[[list[Any]], Any]:
