@@ -1,20 +1,17 @@
-"""Time to solve, beside HiGHS on the same problem, and of the whole command: python -m benchmarks.planner_solve"""
+"""Time to solve, beside HiGHS on the same problem, and of all planning: python -m benchmarks.planner_solve"""
 
 import argparse
-import statistics
-import subprocess
-import sys
 import time
+from itertools import product
 
 from composer_ext.core.sizes import format_size
+from composer_ext.planner.advice import OverBudgetError
 from composer_ext.planner.planner import Planner
 from composer_ext.planner.solver import least_budget, path_cost, path_peak, solve
 from composer_ext.train.config.load import load_config
 from composer_ext.train.plan_request import PlanRequest, prepare
 from tests.planner import published
 from tests.planner.oracles import highs
-
-COMMAND = ["plan", "mpt-3b", "--budget", "40GiB", "--gpu", "h100", "--world-size", "8"]
 
 
 def mpt_3b(blocks: int) -> Planner:
@@ -39,11 +36,20 @@ def row(name: str, planner: Planner, budget: int | None, limit: float) -> None:
     print(f"| {name} | {sum(len(stage.cost) for stage in stages)} | {seconds:.3f} s | {outcome} |", flush=True)
 
 
+def start_up_row(yaml: str, ranks: int) -> None:
+    started = time.process_time()
+    planner, budget = prepare(load_config(yaml, []), PlanRequest("auto", "h100", ranks))
+    try:
+        outcome = f"`{planner.plan(budget).settings}`"
+    except OverBudgetError:
+        outcome = "none fits"
+    print(f"| {yaml}, {ranks} GPUs | {outcome} | {time.process_time() - started:.1f} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--blocks", type=int, nargs="*", default=[32, 320])
     parser.add_argument("--highs-seconds", type=float, default=20)
-    parser.add_argument("--commands", type=int, default=3, help="how often to time the whole command")
     arguments = parser.parse_args()
 
     print("| Problem | Edges | Our solver | HiGHS, and its plan against ours |\n|---|---|---|---|")
@@ -59,15 +65,9 @@ def main() -> None:
         f"an estimated {found.exposed_seconds * 1e3:.2f} ms exposed in a step of {found.step_seconds * 1e3:.0f} ms "
         f"({found.exposed_seconds / found.step_seconds:.1%}), with {plan.settings}."
     )
-    seconds = []
-    for _ in range(arguments.commands):
-        started = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "composer_ext.cli.main", *COMMAND], check=True, capture_output=True)
-        seconds.append(time.perf_counter() - started)
-    if seconds:
-        print(
-            f"\n`composer-ext {' '.join(COMMAND)}`: {statistics.median(seconds):.1f} s, the median of {len(seconds)}."
-        )
+    print("\n| `budget: auto` on H100s | Plan | CPU seconds |\n|---|---|---|")
+    for yaml, ranks in product(("mpt-3b", "mpt-7b"), (8, 1)):
+        start_up_row(yaml, ranks)
 
 
 if __name__ == "__main__":

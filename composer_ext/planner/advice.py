@@ -23,10 +23,15 @@ def over_budget(job: Workload, options: Options, budget: int, smallest: Estimate
     )
     sizes = sorted([*smallest.by_kind.items(), ("reserve", least - smallest.peak)], key=lambda item: -item[1])
     ways = sorted(_ways_out(job, options, smallest.by_kind), reverse=True)
+    first = f"Raise the budget to {enough}, or:"
+    if options.budget == "auto":
+        first = "`auto` is already all that the device has free. Do one of these:"
+        if smallest.peak <= budget:
+            ways.append((0, "run without the reserve, at the risk of running out of memory, with `budget: null`"))
     return OverBudgetError(
         f"No plan fits in {format_size(budget)}. The least that would fit is {enough}.",
         f"That plan needs: {'; '.join(f'{kind} {format_size(size)}' for kind, size in sizes if size > least / 200)}.",
-        "".join([f"Raise the budget to {enough}, or:", *(f"\n- {way}" for _, way in ways)]),
+        "".join([first, *(f"\n- {way}" for _, way in ways)]),
         id="over-budget",
     )
 

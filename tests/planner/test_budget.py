@@ -135,6 +135,10 @@ def test_a_plan_of_format_1_is_taken_over_whatever_options_were_added_since():
     algorithm, fresh = trainer.state.algorithms[-1], stored(trainer)
     algorithm.budget.restore(json.dumps(format_1_plan(FORMAT_1_OPTIONS.replace('"start": "0ba"', '"start": "1ba"'))))
     assert stored(trainer) == fresh
+    with warns("stored-plan-units", "blocks.0.attn"):
+        other_units = {"settings": {"fsdp_units": ["blocks.0.attn"]}}
+        algorithm.budget.restore(json.dumps(format_1_plan(FORMAT_1_OPTIONS) | other_units))
+    assert stored(trainer) == fresh
 
     fewer_keys = FORMAT_1_OPTIONS.replace('"all_gather": false, ', "").replace('"blocks": null, ', "")
     for options in (fewer_keys, FORMAT_1_OPTIONS):

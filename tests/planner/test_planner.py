@@ -6,12 +6,14 @@ import pytest
 import torch
 from torch import nn
 
+from composer_ext.compat.tracing import FakeTensor, FakeTensorMode
 from composer_ext.core.options import Options
 from composer_ext.core.selectors import select
 from composer_ext.core.sizes import parse_size
 from composer_ext.core.transform import Applied
 from composer_ext.environment.gpus import known_gpus
 from composer_ext.planner.advice import OverBudgetError
+from composer_ext.planner.fakes import RealPositions
 from composer_ext.planner.hardware import CPU
 from composer_ext.planner.microbatch import find_microbatch
 from composer_ext.planner.planner import Planner
@@ -138,6 +140,13 @@ def test_an_impossible_budget_names_one_that_fits_and_what_to_change(sharded):
         sharded.plan(least - 2**17)
 
 
+def test_under_auto_the_advice_is_not_a_larger_budget():
+    planner = tiny_planner(Tiny(depth=2, dropout=0), budget="auto")
+    with raises("over-budget", "budget: null") as caught:
+        planner.plan(int(1.01 * planner.least()))
+    assert "MiB" not in caught.value.fix
+
+
 def test_the_whole_trace_overrules_stages_that_promise_too_much():
     planner = tiny_planner(Tiny(dropout=0))
     budget = budget_at(planner, 0.5)
@@ -198,6 +207,15 @@ def test_a_model_that_needs_values_is_refused_with_the_cause():
 
     with raises("untraceable", "DynamicOutputShapeException"):
         tiny_planner(Tiny(block=Routed))
+
+
+def test_before_the_blocks_positions_are_real_and_nothing_else_is():
+    with FakeTensorMode(allow_non_fake_inputs=True), RealPositions():
+        positions = torch.arange(4)[None].expand(2, -1)
+        packed = (positions.diff() != 1).cumsum(-1)
+        others = positions.float(), positions + torch.zeros(4, dtype=torch.long), torch.arange(2**40)
+    assert packed.tolist() == [[0, 0, 0]] * 2
+    assert all(isinstance(tensor, FakeTensor) for tensor in others)
 
 
 def test_the_optimizers_state_and_step_are_counted():
