@@ -111,6 +111,9 @@ class _Reached(Exception):
 
 def _other_arguments(model: nn.Module, block: nn.Module, shape: Shape) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """What the model passes to its blocks beside the hidden states. It is made once for all blocks, so not counted."""
+    from composer_ext.train.models.attention import AttentionInputs
+    from composer_ext.train.models.attention_choice import Machine, Needs, choose
+
     seen = []
 
     def stop(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -119,7 +122,14 @@ def _other_arguments(model: nn.Module, block: nn.Module, shape: Shape) -> tuple[
 
     with block.register_forward_pre_hook(stop, with_kwargs=True), suppress(_Reached):
         model({"input_ids": torch.zeros(shape.batch, shape.length, dtype=torch.long)})
-    return seen[0]
+    needs = Needs(shape.heads, shape.kv_heads, shape.head_width)
+    kernel = choose("auto", needs, Machine(generation=9, torch_accepts=("cudnn", "flash"))).kernel  # An H100.
+
+    def as_on_a_gpu(value: Any) -> Any:
+        return value._replace(kernel=kernel) if isinstance(value, AttentionInputs) else value
+
+    args, kwargs = seen[0]
+    return tuple(map(as_on_a_gpu, args)), {name: as_on_a_gpu(value) for name, value in kwargs.items()}
 
 
 def te_by_hand(shape: Shape, recipe: str, checkpointed: bool, fsdp2: bool) -> Counts:

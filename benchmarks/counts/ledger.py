@@ -120,6 +120,8 @@ class Ledger(TorchDispatchMode):
         if _launches_nothing(func, inputs, kwargs):
             return func(*args, **kwargs)
         result = _without_computing(func, args, kwargs)
+        if func.overloadpacket is aten._scaled_dot_product_cudnn_attention:
+            result = (torch.empty_like(args[0]), *result[1:])  # The kernel's layout, which torch 2.7's meta lacks.
         self._record(func.overloadpacket, args, inputs, result)
         return result
 

@@ -19,6 +19,8 @@ from benchmarks.counts.te_kernels import install_te
 from benchmarks.peer_blocks import SHAPES
 
 FOUNDRY_PYTHON = "COMPOSER_EXT_FOUNDRY_PYTHON"
+# It casts with kernels that torchao declares only on a Blackwell GPU.
+_NOT_COUNTED = {("torchao", "mxfp8")}
 _ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -55,6 +57,8 @@ def all_rows(settings: dict[str, Any]) -> Iterator[Row]:
                 yield Row(model, checkpointed, "llm-foundry", "none", "bf16")
             for backend, peer in (("te", "te-by-hand"), ("torchao", "torchtitan")):
                 for recipe in BACKENDS[backend].recipes:
+                    if (backend, recipe) in _NOT_COUNTED:
+                        continue
                     yield Row(model, checkpointed, "ours", backend, recipe, settings=settings)
                     if BACKENDS[backend].fuses and "fuse" in FP8Options.model_fields:
                         yield Row(model, checkpointed, "ours", backend, recipe, unfused=True, settings=settings)
