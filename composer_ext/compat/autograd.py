@@ -1,6 +1,11 @@
-"""What autograd knows of a tensor, and has no public name for."""
+"""What autograd has no public name for."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 from torch.autograd.graph import Node
 
@@ -13,3 +18,18 @@ def write_count(tensor: Tensor) -> int:
 def leaf_of(node: Node | None) -> Tensor | None:
     """The tensor whose `grad` this node fills, if it is such a node."""
     return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
+
+
+@contextmanager
+def closing_failed_checkpoint() -> Iterator[None]:
+    """After an error in its forward, torch 2.7's non-reentrant checkpoint stays open for as long as the error is held.
+
+    Until then it takes every tensor that autograd saves, and at last it removes whichever hook is on top.
+    """
+    try:
+        yield
+    except BaseException as error:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals is vars(torch.utils.checkpoint):
+                frame.clear()  # This drops, and so closes, the generator that holds the hook.
+        raise

@@ -92,7 +92,14 @@ def test_a_recompute_never_falls_back_to_eager(monkeypatch):
             model(tokens(2, length))
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", pytest.param("mxfp8", marks=pytest.mark.slow)])
+KEEPS_MX_WEIGHTS = pytest.mark.skipif(
+    torch.__version__ < "2.8", reason="this torch has only emulated mxfp8, and its partitioner keeps those weights"
+)
+
+
+@pytest.mark.parametrize(
+    "recipe", ["tensorwise", "rowwise", pytest.param("mxfp8", marks=[pytest.mark.slow, KEEPS_MX_WEIGHTS])]
+)
 @pytest.mark.parametrize("settings", [{"targets": "none"}, {"keep": "matmuls"}, {}])
 def test_compiled_torchao_keeps_no_fp8_weight_for_backward(recipe, settings):
     model, saved = Tiny(depth=1, block=FeedForward), []

@@ -157,6 +157,23 @@ def test_a_loss_that_leaves_a_block_on_the_side_is_exact_or_when_reentrant_refus
         run(algorithm("none", reentrant=True))
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_an_error_in_a_block_leaves_nothing_of_its_checkpoint_behind(reentrant):
+    """As when a run goes on after it ran out of memory, and something still holds the error."""
+
+    class Fails(Block):
+        def forward(self, x):
+            raise MemoryError
+
+    model = Tiny(block=Fails)
+    transform(model, algorithm("none", reentrant=reentrant).options)
+    with pytest.raises(MemoryError) as held:
+        model(tokens(2))
+    x = torch.ones(2, requires_grad=True)
+    x.square().sum().backward()
+    assert x.grad.tolist() == [2, 2] and held.value.__traceback__
+
+
 def test_a_converted_model_is_not_trained_by_another_trainer():
     model = Tiny()
     train(algorithm(), model, max_duration="1ba")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from composer_ext.compat.autograd import closing_failed_checkpoint
 from composer_ext.compat.modules import substituted
 from composer_ext.core.recompute.keep import Keeper
 from composer_ext.core.recompute.stash import Stashed, require_unchanged, versions
@@ -34,7 +35,8 @@ class Call:
         def function(anchor: Tensor) -> Any:
             return self.recompute([item.get() for item in stashed]) if self.forward_is_done else self.forward()
 
-        return checkpoint(self.module, function, self.anchor(), reentrant=False)
+        with closing_failed_checkpoint():
+            return checkpoint(self.module, function, self.anchor(), reentrant=False)
 
     @property
     def forward_is_done(self) -> bool:
