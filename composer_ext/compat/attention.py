@@ -34,3 +34,13 @@ def _traces_any_layout() -> bool:
 
 
 _TRACES_ANY_LAYOUT = _traces_any_layout()
+
+
+def _cpu_takes_groups() -> bool:
+    """Given fewer heads of keys than of queries, torch 2.7's SDPA on a CPU gives way to plain matmuls."""
+    query, key = torch.empty(1, 2, 2, 8, device="cpu"), torch.empty(1, 1, 2, 8, device="cpu")
+    backend = torch._fused_sdp_choice(query, key, key, is_causal=True, enable_gqa=True)
+    return backend == attention.SDPBackend.FLASH_ATTENTION.value
+
+
+CPU_TAKES_GROUPS = _cpu_takes_groups()

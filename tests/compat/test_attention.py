@@ -2,6 +2,8 @@ import sys
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional
 
 from composer_ext.compat import attention
 
@@ -35,3 +37,9 @@ def test_later_flash_is_offered_exactly_where_torch_has_it(monkeypatch):
             monkeypatch.setitem(sys.modules, module, None)
             with pytest.raises(ImportError, match=module):
                 attention.activate_later_flash(name)
+
+
+def test_whether_the_cpus_fused_kernel_takes_grouped_heads():
+    query, key = torch.randn(1, 4, 8, 8), torch.randn(1, 2, 8, 8)
+    graph = make_fx(lambda q, k: functional.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True))
+    assert ("flash_attention_for_cpu" in graph(query, key).code) == attention.CPU_TAKES_GROUPS

@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from composer_ext import ComposerExtError
-from composer_ext.errors import ComposerExtWarning
 from composer_ext.foundry import adapt_config
 from composer_ext.optim.bare_parameters import AdamMini
+from tests.expect import raises, warns
 
 GPU_YAML = {
     "precision": "amp_fp8",
@@ -55,33 +54,43 @@ def test_false_turns_fp8_ckpt_off():
 
 
 @pytest.mark.parametrize(
-    ("options", "model", "message"),
+    ("options", "model", "id", "naming"),
     [
-        ({"chekpoint": {}}, {}, "algorithms.fp8_ckpt.chekpoint"),
-        ({}, {"fc_type": {"name": "te", "fuse_wgrad_accumulation": True}}, "fuse_wgrad_accumulation"),
-        ({"fp8": {"backend": "torchao"}}, {"ffn_config": {"ffn_type": "te_ln_mlp"}}, "te_ln_mlp"),
-        ({"fp8": {"fallback": "emulated"}}, {"ffn_config": {"ffn_type": "te_ln_mlp"}}, "te_ln_mlp"),
+        ({"chekpoint": {}}, {}, "settings", "algorithms.fp8_ckpt.chekpoint"),
+        (
+            {},
+            {"fc_type": {"name": "te", "fuse_wgrad_accumulation": True}},
+            "fc-type-keywords",
+            "fuse_wgrad_accumulation",
+        ),
+        ({"fp8": {"backend": "torchao"}}, {"ffn_config": {"ffn_type": "te_ln_mlp"}}, "te-layers-need-te", "te_ln_mlp"),
+        (
+            {"fp8": {"fallback": "emulated"}},
+            {"ffn_config": {"ffn_type": "te_ln_mlp"}},
+            "te-layers-need-te",
+            "te_ln_mlp",
+        ),
     ],
 )
-def test_what_cannot_be_honoured_is_refused(options, model, message):
-    with pytest.raises(ComposerExtError, match=message):
+def test_what_cannot_be_honoured_is_refused(options, model, id, naming):
+    with raises(id, naming):
         adapt_config({"algorithms": {"fp8_ckpt": options}, "model": model})
 
 
 def test_tensor_parallelism_is_refused():
-    with pytest.raises(ComposerExtError, match="tp_config"):
+    with raises("tensor-parallel"):
         adapt_config({"algorithms": ["fp8_ckpt"], "tp_config": {"strategy": "ffn", "tensor_parallel_degree": 2}})
 
 
 def test_adam_mini_from_bare_parameters():
     layer = torch.nn.Linear(2, 2)
-    with pytest.raises(ComposerExtError, match="has not been given the model"):
+    with raises("adam-mini-needs-model"):
         AdamMini(layer.parameters()).step()
-    with pytest.raises(ComposerExtError, match="Did you mean `betas`"):
+    with raises("settings", naming="`betas`"):
         AdamMini(layer.parameters(), beta=0.9)
-    with pytest.raises(ComposerExtError, match="takes no whole_v"):
+    with raises("adam-mini-group-keys", naming="whole_v"):
         AdamMini([{"params": layer.parameters(), "whole_v": True}])
-    with pytest.warns(ComposerExtWarning, match="never decays"):
+    with warns("adam-mini-decay-unused"):
         AdamMini([{"params": layer.parameters(), "weight_decay": 0.5}])
 
 

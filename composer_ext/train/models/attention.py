@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from composer_ext.compat.attention import cudnn_attention
+from composer_ext.compat.attention import CPU_TAKES_GROUPS, cudnn_attention
 from composer_ext.train.models import flash
 from composer_ext.train.models.attention_choice import Kernel
 from composer_ext.train.models.loss import compute_dtype
@@ -54,7 +54,9 @@ def attend(
         return flash.attend(
             query, key, value, layout.starts, flash.keywords(dropout, scale, layout.window, cap, slopes)
         )
-    if layout.kernel == "sdpa":
+    # A CPU does as a GPU would where it can, because the planner measures a GPU's memory on one.
+    as_on_a_gpu = CPU_TAKES_GROUPS and query.device.type == "cpu" and dtype.itemsize == 2
+    if layout.kernel == "sdpa" and not (as_on_a_gpu and layout.bias is None and not cap):
         # Of SDPA's fused kernels, those for a mask, fp32 or an older GPU need a key and a value for each head.
         key, value = _repeated(key, query.shape[2]), _repeated(value, query.shape[2])
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
@@ -63,7 +65,7 @@ def attend(
     elif cap:
         mixed = _capped(query, key, value, layout.bias, dropout, scale, cap)
     else:
-        causal, grouped = layout.bias is None, layout.kernel != "sdpa" and key.shape[1] != query.shape[1]
+        causal, grouped = layout.bias is None, key.shape[1] != query.shape[1]
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if layout.kernel in ("FA3", "FA4") else nullcontext():
             mixed = functional.scaled_dot_product_attention(
                 query, key, value, layout.bias, dropout, is_causal=causal, scale=scale, enable_gqa=grouped

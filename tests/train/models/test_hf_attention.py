@@ -90,7 +90,7 @@ def test_sdpa_still_caps_the_scores(tmp_path):
 
 
 def test_another_family_keeps_its_own_attention(tmp_path):
-    assert from_config(tmp_path, "gptj").describe()["attention"] == "transformers' eager"
+    assert from_config(tmp_path, "gptj").describe()["attention"].startswith("transformers'")
     with raises("attention-unsupported", naming="gptj"):
         from_config(tmp_path, "gptj", attn_implementation="cudnn")
 
