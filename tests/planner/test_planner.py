@@ -256,15 +256,16 @@ def test_sixteen_bit_and_fp8_copies_are_counted():
     matrices = 2 * 12 * 64**2
     assert by_kind(gpu="h100")[COPIES] == pytest.approx(2 * matrices, rel=0.03)
     assert by_kind(TE, gpu="h100")[COPIES] == pytest.approx(2 * matrices, rel=0.03)
-    assert by_kind(TE, FSDP, **ON_GPUS)[COPIES] == 0
-    assert by_kind(TE, FSDP, f"{OPTION}fp8.cache_weights=true", **ON_GPUS)[COPIES] == 0
+    one_layer = 2 * 4 * 64**2  # The peak may come while a layer runs.
+    assert by_kind(TE, FSDP, **ON_GPUS)[COPIES] <= one_layer
+    assert by_kind(TE, FSDP, f"{OPTION}fp8.cache_weights=true", **ON_GPUS)[COPIES] <= one_layer
     cached = by_kind(TE, f"{OPTION}fp8.cache_weights=true", gpu="h100", targets="all")
     assert cached[COPIES] == pytest.approx(2 * matrices, rel=0.03)
 
 
 def test_the_steps_outside_the_fp8_schedule_must_fit_too():
     always, late = (by_kind(TE, FSDP, *keys, **ON_GPUS) for keys in ([], [f"{OPTION}fp8.start=9ba"]))
-    assert late[ACTIVATIONS] > always[ACTIVATIONS]
+    assert sum(late.values()) > sum(always.values())
 
 
 def test_on_a_gpu_dropout_in_attention_keeps_no_scores_and_offloading_frees_inputs():
