@@ -94,7 +94,7 @@ def test_no_choice_of_whole_blocks_that_fits_is_estimated_over_1_percent_faster(
 
 
 def test_a_large_model_gets_a_plan_that_a_person_would_write():
-    config = load_config("mpt-3b", ["model.n_layers=12", "global_train_batch_size=128"])
+    config = load_config("mpt-3b", ["model.n_layers=12"])
     planner, _ = prepare(config, PlanRequest(gpu="h100", world_size=8))
     search, scattered = planner.search, 0
     for position in (0.1, 0.5, 0.9):
