@@ -4,12 +4,24 @@ from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 
 from tests.te_harness import CALLS
 
-RECIPES = ["delayed", "tensorwise"] if hasattr(recipes, "Float8CurrentScaling") else ["delayed"]
+_CLASSES = {
+    "delayed": "DelayedScaling",
+    "tensorwise": "Float8CurrentScaling",
+    "blockwise": "Float8BlockScaling",
+    "mxfp8": "MXFP8BlockScaling",
+}
+EVERY_RECIPE = [name for name, kind in _CLASSES.items() if hasattr(recipes, kind)]
+RECIPES = EVERY_RECIPE[:2]
 
 
 @pytest.fixture(params=RECIPES)
 def recipe(request):
-    """Each recipe that this release of TE has and the harness can run."""
+    """The recipe with a state and, where this release of TE has it, one without."""
+    return request.param
+
+
+@pytest.fixture(params=[True, False], ids=["fused", "unfused"])
+def fuse(request):
     return request.param
 
 

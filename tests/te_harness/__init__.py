@@ -2,7 +2,7 @@
 
 Two things are replaced: its compiled extension, by the kernels in this package, and, inside TE's own modules only,
 the name `torch`, by a stand-in that shows them an H100. This proves TE's control flow, scale bookkeeping, recompute
-and state dicts. It does not prove cuBLAS's numerics, speed, NCCL or the block-scaled recipes.
+and state dicts. It does not prove cuBLAS's numerics, speed, NCCL or the layout of scales that cuBLAS reads.
 """
 
 from collections import Counter

@@ -25,6 +25,10 @@ def install(version):
             if name.endswith(".quantized_tensor"):  # Its tensors default to `current_device()`.
                 cuda = pretend_cuda.Overlay(pretend_cuda.TORCH.cuda, current_device=lambda: "cpu")
                 module.torch = pretend_cuda.Overlay(pretend_cuda.TORCH, cuda=cuda)
+    # The pretend GPU is an H100, whose layouts are the strictest, but it is given Blackwell's recipe too.
+    for name in ("quantization", "fp8"):
+        if hasattr(module := sys.modules.get(f"transformer_engine.pytorch.{name}"), "check_mxfp8_support"):
+            module.check_mxfp8_support = lambda: (True, "")
     te.distributed._lazy_init = pretend_cuda.do_nothing
     te.distributed._lazy_call = lambda callback: callback()
     pretend_cuda.show_tensors_as_cuda()

@@ -1,25 +1,33 @@
-"""Casts, matmuls and scale updates, as TE 2.x calls them on a Hopper GPU."""
+"""Casts, matmuls, norms, activations and scale updates, as TE 2.x calls them on a Hopper GPU."""
 
 import torch
 
-from tests.te_harness import CALLS
-from tests.te_harness.extension import DTYPES, kernel, tex
+from tests.te_harness import CALLS, block_scaled, elementwise
+from tests.te_harness.extension import DTYPES, kernel
+
+
+def _allocated(x):
+    """A GPU would fault on a tensor whose memory has been freed. The CPU might read on."""
+    assert not x.numel() or x.untyped_storage().nbytes(), "a kernel's input has no memory"
+    return x
 
 
 def to_fp8(x, scale, dtype):
     """Saturating, as on the GPU: torch's own cast overflows to NaN."""
     fp8 = DTYPES[int(dtype)]
     top = torch.finfo(fp8).max
-    return (x.float() * scale).clamp(-top, top).to(fp8).view(torch.uint8)
+    return (_allocated(x).float() * scale).clamp(-top, top).to(fp8).view(torch.uint8)
 
 
 def is_fp8(x):
-    return hasattr(x, "_scale_inv")
+    return hasattr(x, "_scale_inv") or block_scaled.is_block_scaled(x)
 
 
 def to_float(x, columnwise=None):
     if not is_fp8(x):
-        return x.float()
+        return _allocated(x).float()
+    if block_scaled.is_block_scaled(x):
+        return block_scaled.to_float(x, columnwise)
     has_transpose = x._transpose is not None and not x._transpose_invalid
     if columnwise is not None:
         # Hopper's FP8 matmul takes one layout only.
@@ -38,6 +46,8 @@ def count_fp8_gemm(contraction):
 def create_empty_quantized_tensor(quantizer, shape, dtype, device=None, pin_memory=False):
     from transformer_engine.pytorch.tensor import float8_tensor
 
+    if block_scaled.is_block_quantizer(quantizer):
+        return block_scaled.create_empty(quantizer, shape, dtype)
     if not isinstance(quantizer, float8_tensor.Float8Quantizer | float8_tensor.Float8CurrentScalingQuantizer):
         raise NotImplementedError(f"The TE harness has no kernel for {type(quantizer).__name__}")
     transposed = (shape[-1], *shape[:-1])
@@ -69,10 +79,14 @@ def _scale(x, quantizer):
 def quantize(x, quantizer, output=None, noop=None):
     if quantizer is None:
         return x
+    _allocated(x)
     result = create_empty_quantized_tensor(quantizer, x.shape, x.dtype) if output is None else output
     if noop is not None and noop.item() == 1:
         return result
+    CALLS["cast"] += 1
     CALLS["weight_cast"] += isinstance(x, torch.nn.Parameter)
+    if block_scaled.is_block_scaled(result):
+        return block_scaled.fill(result, x)
     scale = _scale(x, quantizer)
     data = to_fp8(x, scale, quantizer.dtype)
     if result._data is not None:
@@ -105,7 +119,7 @@ def generic_gemm(
     A, trans_a, B, trans_b, out, quantizer, out_dtype, bias, bias_dtype, gelu, gelu_in, grad, *rest, **more
 ):
     _workspace, _workspace_size, accumulate, _split_accumulator = rest
-    assert not gelu and more.get("comm_overlap") is None and more.get("alpha", 1.0) == 1.0
+    assert more.get("comm_overlap") is None and more.get("alpha", 1.0) == 1.0
     a, b = to_float(A, not trans_a).flatten(0, -2), to_float(B, trans_b)
     if is_fp8(A):
         count_fp8_gemm(a.shape[1] if trans_a else a.shape[0])
@@ -114,6 +128,11 @@ def generic_gemm(
     bias_grad = b.flatten(0, -2).sum(0).to(dtype) if grad and bias is not None else None
     if bias is not None and not grad:
         product = product + bias.float()
+    if gelu and grad:
+        product = elementwise.activate_backward("gelu", product, gelu_in)
+    elif gelu:
+        gelu_in = product.to(dtype) if gelu_in is None else gelu_in.data.copy_(product)
+        product = elementwise.activate("gelu", gelu_in)
     if out is None:
         return quantize(product.to(dtype), quantizer), bias_grad, gelu_in, None
     out.data.copy_(product.view(out.shape) + out if accumulate else product.view(out.shape))
@@ -139,21 +158,39 @@ def fused_amax_and_scale_update_after_reduction(reduced, histories, scales, *res
 
 @kernel
 def layernorm_fwd(x, weight, bias, eps, out, quantizer, dtype, sm_margin, zero_centered):
-    values = x.float()
-    mean = values.mean(-1, keepdim=True)
-    inverse_std = ((values - mean).square().mean(-1, keepdim=True) + eps).rsqrt()
-    y = (values - mean) * inverse_std * (weight.float() + zero_centered) + bias.float()
-    return quantize(y.to(DTYPES[int(dtype)]), quantizer), mean.flatten(), inverse_std.flatten()
+    y, mean, inverse_std = elementwise.norm(x, weight, bias, eps, zero_centered)
+    return quantize(y.to(DTYPES[int(dtype)]), quantizer), mean, inverse_std
+
+
+@kernel
+def rmsnorm_fwd(x, weight, *rest):
+    return layernorm_fwd(x, weight, None, *rest)
 
 
 @kernel
 def layernorm_bwd(grad, x, mean, inverse_std, weight, sm_margin, zero_centered):
-    grad, values = grad.float().reshape(-1, weight.numel()), x.float().reshape(-1, weight.numel())
-    normed = (values - mean[:, None]) * inverse_std[:, None]
-    scaled = grad * (weight.float() + zero_centered)
-    grad_x = (scaled - normed * (scaled * normed).mean(-1, True) - scaled.mean(-1, True)) * inverse_std[:, None]
-    return grad_x.to(x.dtype).view(x.shape), (grad * normed).sum(0).to(weight.dtype), grad.sum(0).to(weight.dtype)
+    return elementwise.norm_backward(grad, x, mean, inverse_std, weight, zero_centered)
 
 
-# `LayerNormLinear` looks these up beside the two above. Calling one is an error.
-tex.rmsnorm_fwd, tex.rmsnorm_bwd = tex.rmsnorm_fwd, tex.rmsnorm_bwd
+@kernel
+def rmsnorm_bwd(grad, x, inverse_std, weight, sm_margin, zero_centered):
+    return elementwise.norm_backward(grad, x, None, inverse_std, weight, zero_centered)[:2]
+
+
+def _add_activation(name):
+    def forward(x, quantizer):
+        return quantize(elementwise.activate(name, x).to(x.dtype), quantizer)
+
+    def backward(grad, x, quantizer):
+        return quantize(elementwise.activate_backward(name, grad, x).to(x.dtype), quantizer)
+
+    def backward_and_bias(grad, x, quantizer):
+        return bgrad_quantize(backward(grad, x, None), quantizer)
+
+    for prefix, function in (("", forward), ("d", backward), ("dbias_d", backward_and_bias)):
+        function.__name__ = prefix + name
+        kernel(function)
+
+
+for _name in elementwise.ACTIVATIONS:
+    _add_activation(_name)

@@ -73,6 +73,7 @@ TORCH = Overlay(
         default_generators=(CUDA_GENERATOR,),
         nvtx=Overlay(torch.cuda.nvtx, range_push=do_nothing, range_pop=do_nothing, range=contextlib.nullcontext),
     ),
+    version=Overlay(torch.version, cuda="12.9"),
     ops=Overlay(torch.ops, tex_ts=tex),
     # The CPU's autocast plays CUDA's.
     is_autocast_enabled=lambda device="cpu": torch.is_autocast_enabled(device),
