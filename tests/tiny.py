@@ -28,7 +28,7 @@ class Block(nn.Module):
     def __init__(self, width, dropout):
         super().__init__()
         self.norm_1, self.attn, self.norm_2 = nn.LayerNorm(width), Attention(width), nn.LayerNorm(width)
-        self.ffn = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.ffn = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width))
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x):

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Self
 
+import torch
 from composer.core import Algorithm, Event, State
 from composer.loggers import Logger
 from torch import nn
@@ -15,9 +16,10 @@ from composer_ext.algorithm.composer_settings import (
 )
 from composer_ext.algorithm.toggle import Toggle
 from composer_ext.console import notice, table
+from composer_ext.core.fp8.convert import load_backend
 from composer_ext.core.inherit import inherit
 from composer_ext.core.options import Options
-from composer_ext.core.transform import Applied, transform
+from composer_ext.core.transform import Applied, compare_fused_blocks, transform
 from composer_ext.core.validation import validate
 from composer_ext.environment.gate import admit
 from composer_ext.errors import ComposerExtError, warn
@@ -83,9 +85,9 @@ class FP8Checkpointing(Algorithm):
             case Event.BATCH_START:
                 self.toggle.follow_schedule()
             case Event.BEFORE_TRAIN_BATCH:  # This also precedes a retry.
-                self.applied.backend.start_step()
+                self.applied.start_step()
             case Event.BATCH_END:
-                self.applied.backend.start_step()  # A callback's own forward must see the new weights too.
+                self.applied.start_step()  # A callback's own forward must see the new weights too.
                 self.toggle.finish_batch()
             case Event.FIT_END:
                 self.toggle.warn_if_unused()
@@ -96,7 +98,7 @@ class FP8Checkpointing(Algorithm):
             self.applied.reroute(self.options)
 
     def _prepare(self, state: State) -> None:
-        """Check, plan, convert, checkpoint, compile. The Trainer shards next, and `_prove` verifies."""
+        """Check, plan, convert, fuse, checkpoint, compile. The Trainer shards next, and `_prove` verifies."""
         precision_config = take_precision_config(state)
         around = {"fsdp_config": take_fsdp_settings(state), "precision_config": precision_config}
         options = inherit(self._given.given(), around)
@@ -106,13 +108,15 @@ class FP8Checkpointing(Algorithm):
                 "`precision_config` has no effect: it belongs to TE's delayed recipe, which this run does not use.",
                 id="precision-config-unused",
             )
+        backend = load_backend(options, precision_config)
+        compare_fused_blocks(state.model, options, backend, state.device.tensor_to_device(torch.empty(0)).device)
         if options.budget is not None:
             from composer_ext.algorithm.budget import Budget  # The planner leans on private names of torch.
 
             self.budget = Budget(options, state, self._context)
             options = self.budget.options
         self.options = options
-        self.applied = transform(state.model, options, precision_config)
+        self.applied = transform(state.model, options, backend=backend)
         self.toggle = Toggle(self.applied, state)
         self._restored = False
         units = self.fsdp_units(state.model)
@@ -152,6 +156,8 @@ class FP8Checkpointing(Algorithm):
                 f"`fp8.cache_weights` has no effect: under FSDP2, {backend.library} quantizes at every use.",
                 id="cache-weights-unused",
             )
+        if fp8.fuse is True and not fp8.abilities.fuses:
+            warn(f"`fp8.fuse` has no effect: the {fp8.backend} backend has no fused layers.", id="fuse-unused")
         notice(table("fp8_ckpt", ["", ""], rows.items()))
         logger.log_hyperparameters({f"fp8_ckpt/{name}": value for name, value in rows.items()})
 
@@ -188,10 +194,15 @@ class FP8Checkpointing(Algorithm):
         if not fp8.abilities.is_fp8:
             return {"backend": "none"}
         keys = {"backend", "recipe", "start", "stop", "cache_weights", "all_gather"}
-        return fp8.model_dump(include=keys) | {"layers": sorted(self.applied.layers)}
+        return fp8.model_dump(include=keys) | {
+            "layers": sorted(self.applied.layers),
+            "fuse": any(self.applied.fusions),
+        }
 
     def _report_changes(self, saved: dict[str, Any]) -> None:
         now = self._numerics()
+        if "layers" in saved:
+            saved = {"fuse": False, **saved}  # The first release fused nothing, and did not say so.
         changed = [key for key in now if key in saved and saved[key] != now[key]]
         changes = [f"fp8.{key} was {saved[key]} and is now {now[key]}" for key in changed if key != "layers"]
         if "layers" in changed:

@@ -61,7 +61,7 @@ class FP8Monitor(Callback):
         if self._due(state) and self._algorithm and self._algorithm.toggle.on:
             applied = self._algorithm.applied
             device = state.device.tensor_to_device(torch.empty(0)).device
-            self._observer = RangeObserver(applied.layers, applied.backend, device)
+            self._observer = RangeObserver(applied.layers, applied.backend, device, applied.fusions.layers())
             applied.router.observed = True
 
     def after_backward(self, state: State, logger: Logger) -> None:

@@ -58,6 +58,12 @@ def _backend(value: Any) -> str:
     return one_of(value, BACKENDS)
 
 
+def _fuse(value: Any) -> Any:
+    if isinstance(value, bool):
+        return value
+    return {"auto": "auto", "true": True, "false": False}[one_of(value, ("auto", "true", "false"))]
+
+
 def _budget(value: Any) -> str:
     if value != "auto":
         parse_size(value)
@@ -87,12 +93,18 @@ class FP8Options(Section):
     """When FP8 turns off again."""
     cache_weights: bool = False
     """Quantize each weight once a step instead of once a microbatch, and hold the copy (te only)."""
+    fuse: Annotated[Literal["auto"] | bool, BeforeValidator(_fuse)] = "auto"
+    """Run norms, projections and feed-forwards as TE's fused layers. With true, a run where none is fused stops."""
     all_gather: bool = False
     """Let FSDP gather weights in FP8 (torchao and emulated, tensorwise only)."""
 
     @property
     def abilities(self) -> Abilities:
         return BACKENDS[self.backend]
+
+    @property
+    def fuses(self) -> bool:
+        return self.fuse is not False and self.abilities.fuses
 
     def conflicts(self) -> Iterator[Problem]:
         for key, backend in (("backend", self.backend), ("fallback", self.fallback)):

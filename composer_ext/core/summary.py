@@ -1,12 +1,13 @@
 """The table of what took effect."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from torch import nn
 
 from composer_ext.core.fp8.backend import Backend
 from composer_ext.core.fp8.convert import Conversion
+from composer_ext.core.fusion.route import Fusions
 from composer_ext.core.options import Options
 from composer_ext.core.recompute.regions import Region
 from composer_ext.core.selectors import to_selector
@@ -17,6 +18,7 @@ def summary_rows(
     backend: Backend,
     blocks: Mapping[str, nn.Module],
     conversion: Conversion,
+    fusions: Fusions,
     regions: Sequence[Region],
 ) -> dict[str, str]:
     fp8, checkpoint = options.fp8, options.checkpoint
@@ -33,12 +35,17 @@ def summary_rows(
             by_reason[reason].append(name)
         lines = [f"{_layers(names, blocks)}: {reason}" for reason, names in by_reason.items()]
         rows["Layers skipped"] = "\n".join(lines) or "none"
+        rows["Weights in FP8"] = f"{conversion.share_in_fp8:.1%} of those in the blocks' matrices"
+    if fp8.abilities.fuses:
+        rows |= _fusions(fusions, len(blocks)) if fp8.fuses else {"Fused": "no"}
     rows["Blocks checkpointed"] = _regions(regions, blocks)
     if regions:
         mode = "reentrant" if checkpoint.reentrant else "non-reentrant"
-        rows["Checkpoint function"] = (
-            f"{backend.checkpoint_name}, {mode}" + ", offloaded to the host" * checkpoint.offload
-        )
+        rows["Checkpoint function"] = f"{backend.checkpoint_name}, {mode}"
+        if checkpoint.offload:
+            rows["Checkpoint function"] += ", offloaded to the host"
+        if not checkpoint.reentrant and any(fusions.last_in(region.module) for region in regions):
+            rows["Checkpoint function"] += "; a feed-forward's last matmul is not repeated"
     rows["Compiled"] = (
         "no" if options.compile_keywords is None else f"each block {options.compile_keywords or ''}".strip()
     )
@@ -49,6 +56,16 @@ def summary_rows(
     return rows
 
 
+def _fusions(fusions: Fusions, block_count: int) -> dict[str, str]:
+    def lines(counts: Mapping[str, int]) -> str:
+        return "\n".join(f"{count} of {block_count} blocks: {text}" for text, count in counts.items())
+
+    rows = {"Fused": lines(Counter(str(group.fusion) for group in fusions.fused())) or "none"}
+    if reasons := fusions.reasons():
+        rows["Not fused"] = lines(reasons)
+    return rows
+
+
 def _layers(names: Iterable[str], blocks: Mapping[str, nn.Module]) -> str:
     """The count, and the names as they repeat from block to block."""
     short = [
@@ -56,7 +73,7 @@ def _layers(names: Iterable[str], blocks: Mapping[str, nn.Module]) -> str:
         for name in names
     ]
     kinds = list(dict.fromkeys(short))
-    return f"{len(short)} ({', '.join(kinds[:8])}{', ...' * (len(kinds) > 8)})"
+    return f"{len(short)} ({', '.join(kinds if len(kinds) <= 8 else [*kinds[:8], '...'])})"
 
 
 def _regions(regions: Sequence[Region], blocks: Mapping[str, nn.Module]) -> str:
@@ -69,5 +86,9 @@ def _regions(regions: Sequence[Region], blocks: Mapping[str, nn.Module]) -> str:
         selector = to_selector(indices, len(blocks))
         which = ", ".join(map(str, selector)) if isinstance(selector, list) else selector
         line = f"{len(indices)} of {len(blocks)} {kind} ({which})"
-        lines.append(line + f", only {part}" * (part != "block") + f", keeping {keep}" * (keep != "nothing"))
+        if part != "block":
+            line += f", only {part}"
+        if keep != "nothing":
+            line += f", keeping {keep}"
+        lines.append(line)
     return "\n".join(lines) or f"0 of {len(blocks)} {kind}"

@@ -10,7 +10,11 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from composer_ext.core.blocks import find_blocks
 from composer_ext.core.fp8.backend import Backend, Switch
-from composer_ext.core.fp8.convert import Conversion, convert, load_backend
+from composer_ext.core.fp8.convert import Conversion, choose_layers, convert, load_backend
+from composer_ext.core.fusion.compare import reject_what_differs
+from composer_ext.core.fusion.match import match_blocks
+from composer_ext.core.fusion.route import Fusions
+from composer_ext.core.fusion.spec import Match
 from composer_ext.core.options import Options
 from composer_ext.core.recompute.other_libraries import refuse_other_checkpoints, take_over_gradient_checkpointing
 from composer_ext.core.recompute.regions import choose_regions, report_idle_options
@@ -36,20 +40,49 @@ def transform(
     if options.budget is None:  # A plan may have no use for what was given, and may not be made yet.
         report_idle_options(regions, len(blocks), options.checkpoint)
     backend = backend or load_backend(options, precision_config)
-    conversion = convert(model, blocks, backend)
-    applied = Applied(model, backend, blocks, conversion, options)
+    conversion = choose_layers(model, blocks, backend)
+    matches = _matches(model, blocks, conversion, options)
+    convert(model, conversion)
+    applied = Applied(model, backend, blocks, conversion, Fusions(blocks, matches, backend), options)
     applied.took_over_gradient_checkpointing = took_over
     for block in blocks.values():
         setattr(block, _MARK, True)
     return applied
 
 
+def compare_fused_blocks(model: nn.Module, options: Options, backend: Backend, device: torch.device) -> list[nn.Module]:
+    """Before `transform`, and any plan: leave unfused each kind of block that fusing would change. Returns the rest."""
+    if not options.fp8.fuses:
+        return []
+    _require_untouched(model)
+    blocks = find_blocks(model, options.blocks)
+    matches = _matches(model, blocks, choose_layers(model, blocks, backend), options)
+    return reject_what_differs(blocks, matches, backend, device)
+
+
+def _matches(
+    model: nn.Module, blocks: Mapping[str, nn.Module], conversion: Conversion, options: Options
+) -> dict[str, Match]:
+    if not options.fp8.fuses:
+        return {}
+    if conversion.native:
+        return dict.fromkeys(blocks, Match(reasons=("the model has TE layers of its own",)))
+    return match_blocks(model, blocks, conversion.layers)
+
+
 class Applied:
     """What `transform` did, and the means to run the result."""
 
     def __init__(
-        self, model: nn.Module, backend: Backend, blocks: dict[str, nn.Module], conversion: Conversion, options: Options
+        self,
+        model: nn.Module,
+        backend: Backend,
+        blocks: dict[str, nn.Module],
+        conversion: Conversion,
+        fusions: Fusions,
+        options: Options,
     ) -> None:
+        self.fusions = fusions
         self.model, self.backend, self.blocks, self.conversion = model, backend, blocks, conversion
         self.took_over_gradient_checkpointing = False
         self._route(options)
@@ -63,9 +96,11 @@ class Applied:
         self.options, self.regions = options, choose_regions(self.blocks, options.checkpoint)
         backend = self.backend
         self.router = Router(
-            options.checkpoint, backend.checkpoint, backend.abilities.traceable, options.compile_keywords
+            options.checkpoint, self.fusions.checkpoint, backend.abilities.traceable, options.compile_keywords
         )
         self.router.route(self.model, list(self.blocks.values()), self.regions)
+        for group in self.fusions:
+            group.note_forwards()
 
     @property
     def layers(self) -> dict[str, nn.Module]:
@@ -85,10 +120,15 @@ class Applied:
         ):
             yield
 
+    def start_step(self) -> None:
+        """The weights may have changed."""
+        self.backend.start_step()
+        self.fusions.start_step()
+
     def forward_backward(self, loss: Callable[[], torch.Tensor], new_step: bool = True) -> torch.Tensor:
         """One microbatch outside a Trainer, in the Trainer's order: `loss()` under autocast, then its backward."""
         if new_step:
-            self.backend.start_step()
+            self.start_step()
         device_type = next(self.model.parameters()).device.type
         with self.autocast(device_type, autocast_dtype(device_type), self.model.training):
             value = loss()
@@ -109,9 +149,17 @@ class Applied:
                 "List fp8_ckpt after that algorithm, or leave those modules out of `checkpoint.targets`.",
                 id="modules-replaced",
             )
+        self.fusions.check()
+        if self.options.fp8.fuse is True and self.options.fp8.fuses and not self.fusions.fused():
+            raise ComposerExtError(
+                "`fp8.fuse` is true, but no layer would be fused.",
+                f"{'; '.join(self.fusions.reasons()) or 'Too few layers are in FP8'}.",
+                "Remove the cause, or set `fp8.fuse: auto`.",
+                id="nothing-fused",
+            )
 
     def rows(self) -> dict[str, str]:
-        rows = summary_rows(self.options, self.backend, self.blocks, self.conversion, self.regions)
+        rows = summary_rows(self.options, self.backend, self.blocks, self.conversion, self.fusions, self.regions)
         if self.took_over_gradient_checkpointing:
             rows["Blocks checkpointed"] += "\nin place of the model's own gradient_checkpointing"
         return rows

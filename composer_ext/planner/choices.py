@@ -44,8 +44,14 @@ class Choices:
     """A setting that the user gave leaves one entry where there would be several."""
 
     def __init__(
-        self, model: nn.Module, blocks: Mapping[str, nn.Module], options: Options, sharding: FSDPSetup | None
+        self,
+        model: nn.Module,
+        blocks: Mapping[str, nn.Module],
+        options: Options,
+        sharding: FSDPSetup | None,
+        fused: Collection[nn.Module],
     ) -> None:
+        self._fused = fused
         self._model, self._blocks, self._options, self._sharding = model, blocks, options, sharding
         self._names = [*blocks]
         self._given = options.checkpoint.model_fields_set
@@ -84,6 +90,8 @@ class Choices:
             return [UnitLayout((), False)]
         if self._chooses_units:
             layers = [inner for inner, module in block.named_modules() if isinstance(module, nn.Linear)]
+            if any(module in self._fused for module in block.modules()):
+                layers = []  # As a unit by itself, a layer could not be fused.
             splits = [[""]] if self._compiled else [[""], [*_large_children(block)], layers]
             cuts = [tuple(f".{inner}".rstrip(".") for inner in split if self._untied(block, inner)) for split in splits]
         else:

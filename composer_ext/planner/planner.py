@@ -43,7 +43,7 @@ class Planner:
         self.job, self.options = job, options
         self._tracer = tracer = Tracer(job, options)
         self._names = names = [*tracer.blocks]
-        self._available = available = Choices(tracer.model, tracer.blocks, options, job.sharding)
+        self._available = available = Choices(tracer.model, tracer.blocks, options, job.sharding, tracer.fused)
         self._choices = [available.choices(index) for index in range(len(names))]
         self._layouts = [available.layouts(index) for index in range(len(names))]
         by_block = zip(names, self._layouts, strict=True)

@@ -54,6 +54,7 @@ class Tracer:
             self._applied = transform(self.model.train(), options, backend=backend)
             self._batch = tree_map_only(Tensor, lambda tensor: _Layout.of(tensor).make(), job.batch)
         self.blocks, self.layers = self._applied.blocks, self._applied.layers
+        self.fused = self._applied.fusions.layers()
         self.caches_weights = backend.caches_weights(self.layers)
         self.carried = 0
         """Bytes of one microbatch's outputs, which Composer holds during the next one's forward."""

@@ -39,7 +39,7 @@ def test_the_probe_fails_when_torchs_checkpoint_is_planted(recipe, layers_notice
 
     monkeypatch.setattr(te, "checkpoint", planted)
     if not layers_notice:  # Then the reentrant checkpoint raises nothing, and only the comparison can tell.
-        monkeypatch.setattr(TEBackend, "_runs_in_fp8", lambda *_: True)
+        monkeypatch.setattr(TEBackend, "runs_in_fp8", lambda *_: True)
         monkeypatch.setattr(
             "composer_ext.core.fp8.te_delayed.DelayedScaling.with_own_scales", lambda _, run, layers: run
         )

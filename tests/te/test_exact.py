@@ -3,14 +3,19 @@ from functools import partial
 import pytest
 import torch
 import transformer_engine.pytorch as te
+from composer.models import HuggingFaceModel
 from hypothesis import HealthCheck, given, settings
 from torch.utils.checkpoint import CheckpointError, checkpoint
 from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
+from transformers import LlamaConfig, LlamaForCausalLM
 
-from composer_ext import ComposerExtError
 from composer_ext.core import transform
+from tests import awkward
+from tests import drawn as drawn_blocks
 from tests.awkward import CASES, OutOfMemory, net
 from tests.drawn import draws, gradients
+from tests.expect import raises
+from tests.te.conftest import EVERY_RECIPE
 from tests.te_harness import CALLS
 from tests.te_harness.extension import VERSION, tex
 from tests.te_harness.pretend_cuda import CUDA_GENERATOR
@@ -23,20 +28,34 @@ MODES = pytest.mark.parametrize("reentrant", [False, True])
 LAYER_CALLS = 3 * 4 * 4 * 2
 
 
+def wide_llama(**settings):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2}
+    torch.manual_seed(0)
+    return HuggingFaceModel(LlamaForCausalLM(LlamaConfig(vocab_size=48, num_hidden_layers=2, **sizes, **settings)))
+
+
+@pytest.mark.parametrize("recipe", EVERY_RECIPE)
 @pytest.mark.parametrize("name", CASES)
-def test_checkpointing_changes_no_bit(name, recipe):
-    expected = CASES[name](algorithm("te", recipe, targets="none"))
+def test_checkpointing_changes_no_bit(name, recipe, fuse, monkeypatch):
+    if recipe == "blockwise":  # Its tiles are 128 wide.
+        monkeypatch.setattr(Tiny.__init__, "__defaults__", (128, *Tiny.__init__.__defaults__[1:]))
+        monkeypatch.setattr(awkward, "llama", wide_llama)
+    # Two steps reach everything that the cases set up, and the second starts from the first one's gradients.
+    monkeypatch.setattr(awkward, "train", partial(train, max_duration="2ba"))
+    settings = partial(algorithm, "te", recipe, {"fuse": "auto" if fuse else False})
+    expected = CASES[name](settings(targets="none"))
     unchecked = CALLS["fp8_gemm"]
     for reentrant in (False, True):
         CALLS.clear()
-        assert_identical(CASES[name](algorithm("te", recipe, reentrant=reentrant)), expected)
+        assert_identical(CASES[name](settings(reentrant=reentrant)), expected)
         assert CALLS["fp8_gemm"] > unchecked > 0
 
 
 @settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(drawn=draws)
-def test_any_signature_output_selector_and_mode(recipe, drawn):
+def test_any_signature_output_selector_and_mode(recipe, fuse, drawn, monkeypatch):
     FP8GlobalStateManager.reset()
+    monkeypatch.setattr(drawn_blocks, "algorithm", partial(algorithm, fp8={"fuse": fuse}))
     expected = gradients(drawn, "te", recipe, targets="none")
     assert_identical(gradients(drawn, "te", recipe, **drawn["checkpoint"]), expected)
 
@@ -98,7 +117,7 @@ def test_the_delayed_scales_move_as_in_stock_composer():
 @MODES
 def test_a_models_own_torch_checkpoint_is_refused_before_any_update(recipe, reentrant):
     model = Tiny(net=through(checkpoint, use_reentrant=reentrant))
-    with pytest.raises(ComposerExtError, match="recomputed without FP8"):
+    with raises("recomputed-without-fp8"):
         train(algorithm("te", recipe, targets="none"), model)
     assert_identical(model.state_dict(), Tiny().state_dict())
 
@@ -115,7 +134,7 @@ def test_nested_checkpoints_are_exact_or_under_the_delayed_recipe_refused(recipe
 
     expected = train(algorithm("te", recipe, targets="none"), model())
     if recipe == "delayed":
-        with pytest.raises(ComposerExtError, match="nested"):
+        with raises("nested-checkpoints"):
             train(algorithm("te", recipe, reentrant=reentrant), model())
     else:
         assert_identical(train(algorithm("te", recipe, reentrant=reentrant), model()), expected)
@@ -162,7 +181,7 @@ def test_dropout_from_cudas_generator_is_replayed(recipe, reentrant):
 def test_bf16_autocast_surrounds_fp8_in_the_forward_and_in_the_recompute(recipe, reentrant, monkeypatch):
     monkeypatch.setattr(transform, "autocast_dtype", lambda device_type: torch.bfloat16)
     model, dtypes = Tiny(), []
-    for module in (model.model.blocks[0].ffn[0], model.model.head):
+    for module in (model.model.blocks[0].attn.out, model.model.head):
         module.register_forward_hook(lambda module, args, output: dtypes.append(output.dtype))
     actual = train(algorithm("te", recipe, reentrant=reentrant), model)
     assert dtypes == [torch.bfloat16] * 3 * 8

@@ -17,15 +17,16 @@ from composer_ext.planner.tracer import Tracer
 from composer_ext.planner.workload import FSDPSetup, Workload
 from tests.planner.runs import levels
 from tests.ranks import run_ranks
+from tests.te.conftest import EVERY_RECIPE
 from tests.tiny import Tiny, tokens
 
 
-def options_for(recipe, **checkpoint):
-    return Options(fp8={"backend": "te", "recipe": recipe}, checkpoint=checkpoint)
+def options_for(recipe, fuse=True, **checkpoint):
+    return Options(fp8={"backend": "te", "recipe": recipe, "fuse": fuse}, checkpoint=checkpoint)
 
 
 def predicted(options, sharding=None):
-    tracer = Tracer(Workload(Tiny(width=128, dropout=0), [], tokens(2, 64), 1, CPU, sharding=sharding), options)
+    tracer = Tracer(Workload(Tiny(width=128, dropout=0), [], tokens(2, 128), 1, CPU, sharding=sharding), options)
     timeline = tracer.whole(options, [])
     return sum(
         sum(item.net) for item in timeline[: timeline.index(Mark("forward_end", ROOT))] if isinstance(item, Work)
@@ -34,7 +35,7 @@ def predicted(options, sharding=None):
 
 def measured(options, sharded=False):
     """What a forward leaves for its backward."""
-    model, batch, outputs = Tiny(width=128, dropout=0), tokens(2, 64), []
+    model, batch, outputs = Tiny(width=128, dropout=0), tokens(2, 128), []
     applied = transform(model, options)
     if sharded:
         shard(model.model, applied.blocks, init_device_mesh("cpu", (2,), mesh_dim_names=("data_parallel_shard",)))
@@ -53,8 +54,9 @@ def measured(options, sharded=False):
     [{"targets": "none"}, {"targets": {"ffn": "all"}}, {"targets": "first-2", "keep": "attention"}],
     ids=str,
 )
-def test_what_a_forward_keeps(recipe, checkpoint):
-    options = options_for(recipe, **checkpoint)
+@pytest.mark.parametrize("recipe", EVERY_RECIPE)
+def test_what_a_forward_keeps(recipe, fuse, checkpoint):
+    options = options_for(recipe, fuse, **checkpoint)
     assert predicted(options) == pytest.approx(measured(options), rel=0.02)
 
 

@@ -8,12 +8,12 @@ from composer import Callback
 from torch import nn
 from transformer_engine.common import recipe as recipes
 
-from composer_ext import ComposerExtError, FP8Checkpointing
-from composer_ext.errors import ComposerExtWarning
+from composer_ext import FP8Checkpointing
+from composer_ext.core.fp8.convert import load_backend
+from tests.expect import raises, warns
 from tests.resuming import InFP8, assert_resumes_exactly, saved_state
 from tests.te.test_exact import Stock
 from tests.te_harness import CALLS
-from tests.te_harness.extension import VERSION
 from tests.tiny import Block, Tiny, algorithm, assert_identical, loader, train, trainer
 
 
@@ -79,11 +79,11 @@ def test_keys_are_plain_and_the_delayed_scales_are_tensors(tmp_path):
 @pytest.mark.parametrize("other", ["none", "emulated"])
 def test_a_run_moves_to_te_and_back(recipe, other, tmp_path):
     path = checkpoint(algorithm(other), tmp_path / "other")
-    with pytest.warns(ComposerExtWarning, match=f"fp8.backend was {other} and is now te"):
+    with warns("numerics-changed", other):
         train(algorithm("te", recipe), load_path=path)
     assert CALLS["fp8_gemm"] > 0
     path = checkpoint(algorithm("te", recipe), tmp_path / "te")
-    with pytest.warns(ComposerExtWarning, match=f"fp8.backend was te and is now {other}"):
+    with warns("numerics-changed", other):
         train(algorithm(other), load_path=path)
 
 
@@ -118,8 +118,7 @@ def test_conversion_keeps_the_parameters_and_what_initialisers_look_for(recipe):
 class Fused(Block):
     def __init__(self, width, dropout):
         super().__init__(width, dropout)
-        # The harness has no norm kernel for TE 1.x.
-        self.ffn[0] = (te.LayerNormLinear if VERSION >= (2, 0) else te.Linear)(width, 4 * width, device="cpu")
+        self.ffn[0] = te.LayerNormLinear(width, 4 * width, device="cpu")
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -139,22 +138,16 @@ def test_a_model_that_has_te_layers_is_taken_as_it_is_and_padded(recipe, reentra
     assert_identical(run(reentrant=reentrant), expected)
 
 
-@pytest.mark.parametrize(
-    ("name", "class_name", "skipped"), [("blockwise", "Float8BlockScaling", 12), ("mxfp8", "MXFP8BlockScaling", 0)]
-)
-def test_block_scaled_recipes_are_tes_own(name, class_name, skipped):
-    """The harness has no kernels for these two, so only their set-up is tried."""
-    fp8_ckpt = algorithm("te", name)
+@pytest.mark.parametrize(("name", "class_name"), [("blockwise", "Float8BlockScaling"), ("mxfp8", "MXFP8BlockScaling")])
+def test_block_scaled_recipes_are_tes_own_and_resume_exactly(name, class_name, tmp_path):
     if not hasattr(recipes, class_name):
-        with pytest.raises(ComposerExtError, match=f"no {name} recipe"):
-            trainer(fp8_ckpt)
-        return
-    trainer(fp8_ckpt, Tiny(width=128, depth=1)).close()
-    assert type(fp8_ckpt.applied.backend.recipe) is getattr(recipes, class_name)
-    assert len(fp8_ckpt.applied.layers) == 4
-    if skipped:
-        with pytest.raises(ComposerExtError, match=f"{skipped} x a width is not a multiple of 128"):
+        with raises("recipe-unavailable", name):
             trainer(algorithm("te", name))
+        return
+    assert type(load_backend(algorithm("te", name).options).recipe) is getattr(recipes, class_name)
+    assert_resumes_exactly(partial(algorithm, "te", name), tmp_path, model=partial(Tiny, width=128, depth=1))
+    with raises("no-fp8-layer"):
+        trainer(algorithm("te", name), Tiny(width=16))
 
 
 def test_precision_config_means_the_delayed_recipe_with_its_settings():
@@ -162,13 +155,13 @@ def test_precision_config_means_the_delayed_recipe_with_its_settings():
     train(fp8_ckpt, max_duration="1ba", precision_config={"fp8_format": "E4M3", "amax_history_len": 4, "margin": 1})
     recipe = fp8_ckpt.applied.backend.recipe
     assert (recipe.fp8_format, recipe.amax_history_len, recipe.margin) == (recipes.Format.E4M3, 4, 1)
-    with pytest.raises(ComposerExtError, match="amax_history_len`"):
+    with raises("precision-config", "`amax_history_len`"):
         trainer(fp8_ckpt, precision_config={"amax_history_length": 4})
 
 
 def test_a_precision_given_to_fit_is_reported(recipe):
     run = trainer(algorithm("te", recipe), max_duration="1ba")
-    with pytest.warns(ComposerExtWarning, match="FP8 is off"):
+    with warns("fp8-switched-off"):
         run.fit(precision="amp_bf16")
     run.close()
     assert CALLS["fp8_gemm"] == 0

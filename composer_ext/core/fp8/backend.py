@@ -1,17 +1,21 @@
 """What a backend provides. The base class is `backend: none`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
+from composer_ext.core.fusion.spec import Fusion
 from composer_ext.core.options import Options
 
 Role = Literal["input", "weight", "gradient"]
+Observe = Callable[[nn.Module, Role, Tensor], None]
+# What recomputes a fused layer in backward: nothing, the checkpoint around it, or the layer itself.
+Recompute = Literal["none", "region", "itself"]
 # For each layer, the delayed recipe's tensors by name.
 Scales = dict[str, dict[str, Tensor]]
 
@@ -25,6 +29,27 @@ class Switch:
     reached: bool = False
 
 
+class FusedLayer(Protocol):
+    """Runs a fusion on the weights that its layers hold at the moment of the call."""
+
+    can_recompute_itself: bool
+    """It can save only its input, and in backward recompute all but its last matmul."""
+
+    def applies_to(self, x: Tensor) -> bool:
+        """Whether its layers would run in FP8 on this input now."""
+
+    def run(self, x: Tensor, norm: Sequence[Any], recompute: Recompute) -> Tensor:
+        """`norm` is the norm's weight and bias, or empty."""
+
+    def retire(self) -> None:
+        """From now on its layers run by themselves."""
+
+
+def bias_of(layer: Any) -> Tensor | None:
+    """TE's layers hold an empty tensor in place of None."""
+    return layer.bias if layer.bias is not None and layer.bias.numel() else None
+
+
 class Backend:
     library = ""
     checkpoint_name = "torch.utils.checkpoint"
@@ -32,10 +57,16 @@ class Backend:
     def __init__(self, options: Options, precision_config: Mapping[str, Any] | None = None) -> None:
         self.options, self.abilities = options.fp8, options.fp8.abilities
         self.switch = Switch(on=self.abilities.is_fp8)
+        # While the monitor measures, this is shown what fused layers cast.
+        self.observe: Observe | None = None
 
     def convert(self, layer: nn.Linear) -> nn.Module:
         """An FP8 layer that holds the very same Parameters."""
         return layer
+
+    def fused_layer(self, fusion: Fusion, layers: Sequence[nn.Module], in_fp8: bool) -> FusedLayer:
+        """For a backend that `fuses`. `layers` are converted ones or, if not `in_fp8`, nn.Linear."""
+        raise NotImplementedError
 
     def is_native(self, module: nn.Module) -> bool:
         """Whether the model's author built this layer from the backend's library."""

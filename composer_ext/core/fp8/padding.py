@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor
 
 
 def call_padded(forward: Callable[[Tensor], Any], x: Tensor, multiple: int) -> Any:
-    """`forward(x)`, on rows padded with zeros, which change neither a scale nor a gradient."""
+    """`forward(x)`, padded with its last row, which changes neither a scale nor a gradient, even after a norm."""
     tokens = x.numel() // x.shape[-1]
     if tokens % multiple == 0:
         return forward(x)
-    result = forward(F.pad(x.reshape(tokens, -1), (0, 0, 0, -tokens % multiple)))
+    rows = x.reshape(tokens, -1)
+    result = forward(torch.cat([rows, rows[-1:].detach().expand(-tokens % multiple, -1)]))
 
     def unpad(y: Any) -> Any:
         # A TE layer may return its bias beside its output.

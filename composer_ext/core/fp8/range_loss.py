@@ -1,6 +1,6 @@
 """Count the values that fall outside FP8's range, for each layer's input, weight and output gradient."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any, get_args
 
@@ -36,19 +36,25 @@ def count_lost(values: Tensor, recipe: str, dtype: torch.dtype, stored_scale: Te
 
 
 class RangeObserver:
-    """Hooks that count, on the device, until `stop`."""
+    """Counts on the device, until `stop`: through hooks, and for `fused` layers through the backend."""
 
-    def __init__(self, layers: Mapping[str, nn.Module], backend: Backend, device: torch.device) -> None:
+    def __init__(
+        self, layers: Mapping[str, nn.Module], backend: Backend, device: torch.device, fused: Collection[nn.Module] = ()
+    ) -> None:
         self._backend = backend
+        indices = {layer: index for index, layer in enumerate(layers.values())}
+        backend.observe = lambda layer, role, values: self._count(indices[layer], layer, role, values)
         # By layer, role, and what `count_lost` returns.
         self.counts = torch.zeros(len(layers), len(ROLES), 3, dtype=torch.int64, device=device)
         self._seen: set[tuple[int, Role]] = set()
         self._handles: list[RemovableHandle] = [
             layer.register_forward_hook(partial(self._observe, index), with_kwargs=True)
-            for index, layer in enumerate(layers.values())
+            for layer, index in indices.items()
+            if layer not in fused
         ]
 
     def stop(self) -> None:
+        self._backend.observe = None
         for handle in self._handles:
             handle.remove()
 

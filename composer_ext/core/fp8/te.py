@@ -1,9 +1,8 @@
-"""NVIDIA Transformer Engine (TE). The only file that imports it."""
+"""The backend on NVIDIA Transformer Engine (TE)."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from importlib.metadata import version
 from types import MethodType
 from typing import Any
 
@@ -12,16 +11,18 @@ import torch.nn.functional as F
 import transformer_engine.pytorch as te
 from torch import Tensor, nn
 from transformer_engine.common import recipe as recipes
-from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 
+from composer_ext.compat import te as compat
+from composer_ext.compat.fusion import in_backward
 from composer_ext.core.fp8.abilities import alignment
-from composer_ext.core.fp8.backend import Backend, Role, Scales
+from composer_ext.core.fp8.backend import Backend, FusedLayer, Role, Scales
 from composer_ext.core.fp8.padding import call_padded
 from composer_ext.core.fp8.te_delayed import DelayedScaling
+from composer_ext.core.fp8.te_fused import TEFusedLayer
+from composer_ext.core.fusion.spec import Fusion
 from composer_ext.core.options import Options
 from composer_ext.errors import ComposerExtError, did_you_mean
 
-_RELEASE = version("transformer_engine")
 _RECIPE_CLASSES = {
     "tensorwise": "Float8CurrentScaling",
     "delayed": "DelayedScaling",
@@ -55,14 +56,14 @@ class TELinear(te.Linear, _StillLinear):
 
 
 class TEBackend(Backend):
-    library = f"Transformer Engine {_RELEASE}"
+    library = f"Transformer Engine {compat.RELEASE}"
     checkpoint_name = "te.checkpoint"
 
     def __init__(self, options: Options, precision_config: Mapping[str, Any] | None = None) -> None:
         super().__init__(options)
         name = self.options.recipe
         self.recipe = _recipe(name, precision_config)
-        self.delayed = DelayedScaling(FP8GlobalStateManager, te.distributed) if name == "delayed" else None
+        self.delayed = DelayedScaling() if name == "delayed" else None
         self._step = 0
 
     def convert(self, layer: nn.Linear) -> nn.Module:
@@ -75,24 +76,27 @@ class TEBackend(Backend):
         converted.bias = layer.bias if has_bias else layer.weight.new_empty(0, device=_real_device(layer.weight))
 
         def run(module: TELinear, x: Tensor) -> Tensor:
-            if self._runs_in_fp8(module, x):
-                forward = partial(te.Linear.forward, module, is_first_microbatch=self._must_quantize(module))
+            if self.runs_in_fp8(module, x):
+                forward = partial(te.Linear.forward, module, is_first_microbatch=self.must_quantize(module))
                 return call_padded(forward, x, alignment(self.options.recipe))
             return F.linear(x, module.weight, module.bias if has_bias else None)
 
         converted.run = MethodType(run, converted)
         return converted
 
+    def fused_layer(self, fusion: Fusion, layers: Sequence[nn.Module], in_fp8: bool) -> FusedLayer:
+        return TEFusedLayer(fusion, layers, self if in_fp8 else None)
+
     def is_native(self, module: nn.Module) -> bool:
         return isinstance(module, te.Linear | te.LayerNormLinear | te.LayerNormMLP)
 
     def adopt(self, layer: nn.Module, in_fp8: bool) -> None:
         def forward(module: nn.Module, inp: Tensor, *args: Any, **kwargs: Any) -> Any:
-            if not (in_fp8 and self._runs_in_fp8(module, inp)):
+            if not (in_fp8 and self.runs_in_fp8(module, inp)):
                 with self._autocast(enabled=False):
                     return type(module).forward(module, inp, *args, **kwargs)
             if not args and kwargs.get("is_first_microbatch") is None:
-                kwargs["is_first_microbatch"] = self._must_quantize(module)
+                kwargs["is_first_microbatch"] = self.must_quantize(module)
             run = partial(type(module).forward, module)
             return call_padded(lambda x: run(x, *args, **kwargs), inp, alignment(self.options.recipe))
 
@@ -124,8 +128,7 @@ class TEBackend(Backend):
         )
 
     def caches_weights(self, layers: Mapping[str, nn.Module]) -> bool:
-        # Recent releases hold no FP8 weight under FSDP2, since it would stay whole on every rank.
-        return self.options.cache_weights and not any(getattr(layer, "is_fsdp2", False) for layer in layers.values())
+        return self.options.cache_weights and not any(map(compat.requantizes, layers.values()))
 
     def start_step(self) -> None:
         self._step += 1
@@ -150,20 +153,17 @@ class TEBackend(Backend):
         return torch.float8_e5m2 if hybrid and role == "gradient" else torch.float8_e4m3fn
 
     def _autocast(self, enabled: bool) -> AbstractContextManager[Any]:
-        if hasattr(te, "autocast"):
-            return te.autocast(enabled=enabled, recipe=self.recipe)
-        return te.fp8_autocast(enabled=enabled, fp8_recipe=self.recipe)  # Before TE 2.9.
+        return compat.autocast(enabled, self.recipe)
 
     def _enabled(self) -> bool:
-        if _RELEASE.startswith("1.") and te.distributed.in_fp8_activation_recompute_phase():
-            return self.switch.on  # TE 1.x recomputes outside its autocast.
-        return FP8GlobalStateManager.is_fp8_enabled()
+        if compat.in_recompute() and not compat.RECOMPUTES_IN_AUTOCAST:
+            return self.switch.on
+        return compat.fp8_is_on()
 
-    def _runs_in_fp8(self, layer: nn.Module, x: Tensor) -> bool:
+    def runs_in_fp8(self, layer: nn.Module, x: Tensor) -> bool:
         enabled = self._enabled()
-        # Only a recompute runs a layer during backward, and torch has no public way to tell.
-        foreign = torch._C._current_graph_task_id() != -1 and not te.distributed.in_fp8_activation_recompute_phase()
-        if foreign and self.switch.on and layer.training and not enabled:
+        in_torchs_recompute = in_backward() and not compat.in_recompute()
+        if in_torchs_recompute and self.switch.on and layer.training and not enabled:
             raise ComposerExtError(
                 "A TE layer was recomputed without FP8, which would give wrong gradients.",
                 "The model checkpoints it through torch's own checkpoint, which does not restore TE's FP8 state.",
@@ -174,7 +174,7 @@ class TEBackend(Backend):
         self.switch.reached |= enabled
         return enabled
 
-    def _must_quantize(self, layer: nn.Module) -> bool | None:
+    def must_quantize(self, layer: nn.Module) -> bool | None:
         """TE's `is_first_microbatch`. Kept for each layer, since a layer may sit out a step's first microbatch."""
         if not self.options.cache_weights:
             return None
@@ -186,7 +186,7 @@ class TEBackend(Backend):
 def _recipe(name: str, precision_config: Mapping[str, Any] | None) -> Any:
     if not hasattr(recipes, _RECIPE_CLASSES[name]):
         raise ComposerExtError(
-            f"Transformer Engine {_RELEASE} has no {name} recipe.",
+            f"Transformer Engine {compat.RELEASE} has no {name} recipe.",
             f"`{_RECIPE_CLASSES[name]}` came with a later release.",
             "Set `fp8.recipe: delayed`, or upgrade: `composer-ext check` gives the command.",
             id="recipe-unavailable",

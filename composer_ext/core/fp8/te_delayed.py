@@ -4,124 +4,177 @@ Each layer scales by what it saw in earlier microbatches. For a recompute, TE qu
 expects one recompute for each forward, in order; a dropped or second forward shifts the queue for good. Here each
 checkpointed call takes its own entries out of the queue and puts them back for its own recompute.
 
-TE has no public way to do this. Every internal name that it takes is in this file.
+A fused module has the scales of the layers that it runs. They are stored under those layers' names, so that a
+checkpoint resumes fused or not.
 """
 
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from types import ModuleType
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from composer_ext.compat import te as compat
 from composer_ext.core.fp8.backend import Role, Scales
 from composer_ext.errors import ComposerExtError, warn
 
-_QUEUE_POSITION = "global_fp8_buffer_pos_fwd_recompute"
-_SET_ASIDE = "updated_scale_fwd"
-_DIRECTIONS = {"forward": "scaling_fwd", "backward": "scaling_bwd"}
-_SLOTS = {"input": ("scaling_fwd", 0), "weight": ("scaling_fwd", 1), "gradient": ("scaling_bwd", 0)}
+# How many scales each matmul has.
+_SLOTS = {"forward": 3, "backward": 2}
+_ROLES = {"input": ("forward", 0), "weight": ("forward", 1), "gradient": ("backward", 0)}
+_FIELDS = ("scale", "amax_history")
+
+
+@dataclass
+class _Sharing:
+    matmuls: Sequence[Sequence[nn.Module]]
+    """For each matmul of a fused module, the layers whose weights it joins."""
+    started: bool = False
 
 
 class DelayedScaling:
-    def __init__(self, manager: Any, distributed: ModuleType) -> None:
-        self._manager, self._distributed = manager, distributed
+    def __init__(self) -> None:
+        self._sharings: dict[nn.Module, _Sharing] = {}
+        # For each layer that has run fused or still does: the fused module, and which of its matmuls.
+        self._fused_in: dict[nn.Module, tuple[nn.Module, int]] = {}
+        self._unfused: set[nn.Module] = set()
 
     def postpone_gradient_scales(self) -> None:
-        """Use up the flag by which a layer would update them during backward.
+        """Keep layers from updating them during backward.
 
-        Every recompute raises that flag anew, so a layer used twice would see its scale change in between.
+        Every recompute would have them do so anew, so a layer used twice would see its scale change in between.
         """
-        self._manager.is_first_fp8_module()
+        compat.claim_gradient_scale_update()
 
     def update_gradient_scales(self) -> None:
-        self._manager.reduce_and_update_fp8_tensors(forward=False)
+        compat.update_gradient_scales()
+
+    def share_scales(self, fused: nn.Module, matmuls: Sequence[Sequence[nn.Module]]) -> None:
+        self._sharings[fused] = _Sharing(matmuls)
+        self._fused_in |= {layer: (fused, index) for index, layers in enumerate(matmuls) for layer in layers}
+
+    def start_shared(self, fused: nn.Module) -> None:
+        """The layers' own scales join the all-reduce too, so that its size stays equal if only one rank unfuses."""
+        sharing = self._sharings[fused]
+        if not sharing.started:
+            sharing.started = True
+            compat.start_scales(fused, len(sharing.matmuls))
+            for layers in sharing.matmuls:
+                for layer in layers:
+                    compat.start_scales(layer, 1)
+
+    @torch.no_grad()
+    def stop_sharing(self, fused: nn.Module) -> None:
+        sharing = self._sharings[fused]
+        for layers in sharing.matmuls:
+            for layer in layers:
+                if sharing.started:
+                    _write(layer, None, self._read(layer))
+                self._unfused.add(layer)
 
     def with_own_scales(self, function: Callable[..., Any], layers: Sequence[nn.Module]) -> Callable[..., Any]:
         """`function`, for one forward and its recompute, whatever other forwards come between."""
-        te = self._distributed
-        if te.is_fp8_activation_recompute_enabled() or te.in_fp8_activation_recompute_phase():
+        if compat.in_checkpoint():
             raise _nested()
+        layers = [*layers, *dict.fromkeys(self._fused_in[layer][0] for layer in layers if layer in self._fused_in)]
         entries: list[list[Any]] = []
 
         def forward(*tensors: Tensor) -> Any:
-            opened = te.activation_recompute_forward._is_first_fp8_module
-            count = len(opened)
+            count = compat.checkpoints_opened()
             try:
                 outputs = function(*tensors)
             finally:
-                entries.extend(self._drain(layer) for layer in layers)
-            if len(opened) != count:
+                entries.extend(map(_drain, layers))
+            if compat.checkpoints_opened() != count:
                 raise _nested()
             return outputs
 
         def recompute(*tensors: Tensor) -> Any:
             self.postpone_gradient_scales()
             for layer, own in zip(layers, entries, strict=True):
-                self._queue(layer).extend(own)
-                _meta(layer).pop(_SET_ASIDE, None)
+                compat.recompute_queue(layer).extend(own)
+                compat.forget_scales_set_aside(layer)
             try:
                 return function(*tensors)
             except BaseException:
                 # Running out of memory inside a layer would leave it on its old scales.
                 for layer in layers:
-                    self._drain(layer)
-                    if _SET_ASIDE in _meta(layer):
-                        self._manager.restore_fp8_meta_tensors(_meta(layer))
+                    _drain(layer)
+                    compat.restore_scales_set_aside(layer)
                 raise
 
-        return lambda *tensors: (recompute if te.in_fp8_activation_recompute_phase() else forward)(*tensors)
+        return lambda *tensors: (recompute if compat.in_recompute() else forward)(*tensors)
 
     def scales(self, layers: Mapping[str, nn.Module]) -> Scales:
         return {
-            name: {
-                f"{direction}_{field}": getattr(_meta(layer)[key], field).detach().to("cpu", copy=True)
-                for direction, key in _DIRECTIONS.items()
-                for field in ("scale", "amax_history")
-            }
+            name: {key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
             for name, layer in layers.items()
-            if "scaling_fwd" in _meta(layer)
+            if (tensors := self._read(layer))
         }
 
-    def load_scales(self, layers: Mapping[str, nn.Module], scales: Scales) -> None:
+    def load_scales(self, layers: Mapping[str, Any], scales: Scales) -> None:
         """Call this inside TE's autocast, from which a layer takes its recipe."""
-        for name in layers.keys() & scales.keys():
-            layer: Any = layers[name]
-            saved = scales[name]
-            layer.init_fp8_metadata(num_gemms=len(saved["forward_scale"]) // 3)
-            for direction, key in _DIRECTIONS.items():
-                state, history = _meta(layer)[key], saved[f"{direction}_amax_history"]
-                state.scale.copy_(saved[f"{direction}_scale"])
-                if hasattr(state, "scale_inv"):  # TE 1.x
-                    state.scale_inv.copy_(1 / state.scale)
-                if len(history) != len(state.amax_history):
-                    warn(
-                        "`amax_history_len` has changed since the checkpoint: the latest values are kept.",
-                        id="amax-history-changed",
-                    )
-                # Row 0 collects the current microbatch; the newest of the others is the last.
-                past = min(len(history), len(state.amax_history)) - 1
-                state.amax_history[0].copy_(history[0])
-                state.amax_history[len(state.amax_history) - past :].copy_(history[len(history) - past :])
+        saved = {layer: scales[name] for name, layer in layers.items() if name in scales}
+        for layer, tensors in saved.items():
+            layer.init_fp8_metadata(num_gemms=len(tensors["forward_scale"]) // _SLOTS["forward"])
+            _write(layer, None, tensors)
+        for fused, sharing in self._sharings.items():
+            for index, joined in enumerate(sharing.matmuls):
+                if parts := [saved[layer] for layer in joined if layer in saved]:
+                    fused.init_fp8_metadata(num_gemms=len(sharing.matmuls))  # type: ignore[operator]
+                    _write(fused, (index, len(sharing.matmuls)), _covering(parts))
 
     def scale(self, layer: nn.Module, role: Role) -> Tensor:
-        key, slot = _SLOTS[role]
-        return _meta(layer)[key].scale[slot] if key in _meta(layer) else torch.ones(())
+        direction, slot = _ROLES[role]
+        return tensors[f"{direction}_scale"][slot] if (tensors := self._read(layer)) else torch.ones(())
 
-    def _queue(self, layer: nn.Module) -> deque[Any]:
-        if _QUEUE_POSITION not in _meta(layer):
-            return deque()
-        state = getattr(self._manager, "quantization_state", self._manager)
-        return state.fp8_tensors_recompute_buffer[_meta(layer)[_QUEUE_POSITION]]
-
-    def _drain(self, layer: nn.Module) -> list[Any]:
-        queue = self._queue(layer)
-        return [queue.popleft() for _ in range(len(queue))]
+    def _read(self, layer: nn.Module) -> dict[str, Tensor]:
+        if layer not in self._fused_in or layer in self._unfused:
+            return _views(layer, None)
+        fused, index = self._fused_in[layer]
+        return _views(fused, (index, len(self._sharings[fused].matmuls)))
 
 
-def _meta(layer: Any) -> dict[str, Any]:
-    return layer.fp8_meta
+def _views(module: nn.Module, matmul: tuple[int, int] | None) -> dict[str, Tensor]:
+    """The module's own tensors: all of them, or the columns of one matmul, given with the count of its matmuls."""
+    views = {}
+    for direction, state in compat.scale_states(module).items():
+        columns = slice(None)
+        if matmul:
+            index, count = matmul
+            if direction == "backward" and compat.GRADIENT_SCALES_REVERSED:
+                index = count - 1 - index
+            columns = slice(index * _SLOTS[direction], (index + 1) * _SLOTS[direction])
+        views |= {f"{direction}_{field}": getattr(state, field)[..., columns] for field in _FIELDS}
+    return views
+
+
+def _write(module: nn.Module, matmul: tuple[int, int] | None, saved: Mapping[str, Tensor]) -> None:
+    views = _views(module, matmul)
+    for direction, state in compat.scale_states(module).items():
+        views[f"{direction}_scale"].copy_(saved[f"{direction}_scale"])
+        compat.refresh_inverse(state)
+        history, old = views[f"{direction}_amax_history"], saved[f"{direction}_amax_history"]
+        if len(old) != len(history):
+            warn(
+                "`amax_history_len` has changed since the checkpoint: the latest values are kept.",
+                id="amax-history-changed",
+            )
+        # Row 0 collects the current microbatch; the newest of the others is the last.
+        past = min(len(old), len(history)) - 1
+        history[0].copy_(old[0])
+        history[len(history) - past :].copy_(old[len(old) - past :])
+
+
+def _covering(parts: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """The scales that layers would have had as one: the largest values seen, and so the smallest scale."""
+    stacked = {key: torch.stack([part[key] for part in parts]) for key in parts[0]}
+    return {key: values.amin(0) if key.endswith("_scale") else values.amax(0) for key, values in stacked.items()}
+
+
+def _drain(layer: nn.Module) -> list[Any]:
+    queue = compat.recompute_queue(layer)
+    return [queue.popleft() for _ in range(len(queue))]
 
 
 def _nested() -> ComposerExtError:

@@ -1,0 +1,73 @@
+"""At start-up, compare each kind of fused block with the original, on the backend's real kernels with FP8 off."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from composer_ext.core.fp8.backend import Backend
+from composer_ext.core.fusion.match import REJECTED, block_kind, first_line
+from composer_ext.core.fusion.replica import leaving_no_trace, replicate, reseed, sample_arguments
+from composer_ext.core.fusion.route import Fusions
+from composer_ext.core.fusion.spec import Match
+from composer_ext.core.recompute.tensors import take_tensors
+
+# TE multiplies fp32 matrices in TF32, which has 10 bits.
+_TOLERANCE = 0.02
+
+
+def reject_what_differs(
+    blocks: Mapping[str, nn.Module], matches: Mapping[str, Match], backend: Backend, device: torch.device
+) -> list[nn.Module]:
+    """Mark each block that must stay unfused, with the reason. Returns those that can be fused."""
+    fusable = []
+    reasons: dict[Hashable, str] = {}
+    for index, (name, block) in enumerate(blocks.items()):
+        if name in matches and matches[name].fusions:
+            if (kind := (block_kind(block, index), matches[name])) not in reasons:
+                reasons[kind] = _difference(block, matches[name], backend, device)
+            if reasons[kind]:
+                vars(block)[REJECTED] = reasons[kind]
+            else:
+                fusable.append(block)
+    return fusable
+
+
+def _difference(block: nn.Module, match: Match, backend: Backend, device: torch.device) -> str:
+    with leaving_no_trace(device):
+        try:
+            replica = replicate(block, device, matrices=True)
+            arguments = sample_arguments(replica, device)
+            expected = _results(replica, *arguments)
+            Fusions({"": replica}, {"": match}, backend, in_fp8=False)
+            actual = _results(replica, *arguments)
+        except Exception as error:  # The user's block, or a kernel that refuses its shapes.
+            return f"the fused block fails on a sample input ({first_line(error)})"
+    # A gradient that is zero in theory, as that of the keys' bias, is only noise.
+    floor = max(map(_size, expected.values())) / 1000
+    for name in sorted(expected.keys() | actual.keys(), key=[*expected, *actual].index):
+        if name not in expected or name not in actual:
+            return f"only one of the fused block and the original has {name}"
+        gap = _size(actual[name] - expected[name]) / max(_size(expected[name]), floor)
+        if not gap <= _TOLERANCE:
+            return f"the fused block differs from the original by {gap:.0%} in {name}"
+    return ""
+
+
+def _results(replica: nn.Module, hidden: Tensor, keywords: Mapping[str, Any]) -> dict[str, Tensor]:
+    reseed(hidden.device)
+    outputs = [tensor for tensor in take_tensors(replica(hidden.clone(), **keywords))[0] if tensor.requires_grad]
+    torch.autograd.backward(outputs, [torch.randn(output.shape, device=output.device) for output in outputs])
+    results = {f"output {index}": output.detach() for index, output in enumerate(outputs)}
+    for name, tensor in [("its input", hidden), *replica.named_parameters()]:
+        if (gradient := tensor.grad) is not None:
+            # A random combination of the columns stands for a matrix, and takes no memory.
+            mixture = torch.randn(gradient.shape[-1:], device=gradient.device) * gradient.shape[-1:].numel() ** -0.5
+            results[f"the gradient of {name}"] = gradient @ mixture if gradient.dim() > 1 else gradient
+            tensor.grad = None
+    return results
+
+
+def _size(tensor: Tensor) -> float:
+    return float(tensor.float().square().mean().sqrt())
