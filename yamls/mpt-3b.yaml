@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=schema.json
-# MPT with 2.7 billion parameters, in FP8 with every block checkpointed. Sizes and schedule are llm-foundry's.
+# MPT with 2.7 billion parameters, in FP8. Sizes and schedule are llm-foundry's.
 #   composer-ext check yamls/mpt-3b.yaml
 #   composer scripts/train.py yamls/mpt-3b.yaml variables.data_local=PATH tokenizer.name=EleutherAI/gpt-neox-20b
 variables:
@@ -29,6 +29,7 @@ algorithms:
   fp8_ckpt:  # Every option is in docs/options.md.
     fp8:
       backend: te
+    budget: auto  # Recompute only what this GPU's memory calls for. With null, every block is checkpointed.
   gradient_clipping:
     clipping_type: norm
     clipping_threshold: 1.0
