@@ -29,7 +29,7 @@ def is_kv_cache(value: Any) -> bool:
 
 def is_filled_for(cache: Any, block: nn.Module) -> bool:
     """Whether the cache holds keys and values of this block from an earlier call."""
-    index = next((inner.layer_idx for inner in block.modules() if hasattr(inner, "layer_idx")), None)
+    index: Any = next((inner.layer_idx for inner in block.modules() if hasattr(inner, "layer_idx")), None)
     if index is None:
         return False
     # transformers 5 has an object for each layer. One for a recurrent state, or for shared keys, may have no length.
