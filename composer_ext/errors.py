@@ -1,8 +1,10 @@
 """The one exception that users see, and the warning beside it."""
 
+import shlex
 import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class ComposerExtError(Exception):
@@ -31,11 +33,20 @@ def warn(message: str, *, id: str) -> None:
     warnings.warn(f"{message} [{id}]", ComposerExtWarning, stacklevel=2)
 
 
+def install_command(*flags: str) -> str:
+    """The installer's command, as every fix gives it. Plain pip would take a newer torch back to Composer's."""
+    script = Path(__file__).resolve().parents[1] / "scripts" / "install.py"
+    if not script.with_name("check_env.py").exists():
+        return f"{shlex.join(['python', 'scripts/install.py', *flags])}  # in a clone of composer-ext"
+    shown = script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script
+    return shlex.join(["python", str(shown), *flags])
+
+
 def missing_extra(needed_for: str, package: str, extra: str) -> ComposerExtError:
     return ComposerExtError(
         f"{needed_for} needs {package}.",
         f"It comes with composer-ext's `{extra}` extra, which is not installed.",
-        f'In a clone of composer-ext, run: pip install ".[{extra}]"',
+        install_command("--extras", extra),
         id="extra-missing",
     )
 

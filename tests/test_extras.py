@@ -22,4 +22,4 @@ def test_a_missing_extra_names_its_install_command(package, extra, arguments, tm
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(SystemExit, match="1"):
         main(arguments)
-    assert f'pip install ".[{extra}]"' in capsys.readouterr().err
+    assert f"scripts/install.py --extras {extra}" in capsys.readouterr().err

@@ -5,7 +5,12 @@ from dataclasses import dataclass, field
 
 from packaging.version import Version
 
-TE, FLASH = "transformer-engine", "flash-attn"
+from composer_ext.environment.compatibility import FLASH as FLASH
+from composer_ext.environment.compatibility import TE as TE
+from composer_ext.environment.toolchain import Tools
+
+COMPOSER = "composer"
+"""In `Facts.imports`, it stands for Composer and all else that a run imports at its start."""
 
 
 @dataclass(frozen=True)
@@ -31,22 +36,24 @@ class Torch:
 
 
 @dataclass(frozen=True)
+class Culprit:
+    """The package that an import failed in, or failed for want of."""
+
+    name: str
+    version: str | None = None
+    unmet: tuple[tuple[str, str | None], ...] = ()
+    """Its requirements that are not met, each with the version that is installed."""
+    absent: bool = False
+
+
+@dataclass(frozen=True)
 class Import:
     """The outcome of importing one library."""
 
     failure: str | None = None
     loaded: tuple[str, ...] = ()
     """Paths of the cuDNN and CUDA runtime libraries that were then in memory."""
-
-
-@dataclass(frozen=True)
-class Tools:
-    nvcc: str | None = None
-    compiler: bool = True
-    glibc: str | None = None
-    pip_cudnn: str | None = None
-    """The folder of pip's cuDNN, with lib/ and include/."""
-    cudnn_header: bool = True
+    culprit: Culprit | None = None
 
 
 @dataclass(frozen=True)
@@ -63,12 +70,16 @@ class Facts:
     world_size: int = 1
     local_ranks: int = 1
     imports: Mapping[str, Import] = field(default_factory=dict)
-    tools: Tools = Tools()
+    tools: Tools = field(default_factory=Tools)
     path_faults: Mapping[str, str] = field(default_factory=dict)
     """For each YAML key whose path is of no use, why."""
 
     def version(self, name: str) -> Version | None:
         return self.packages[name].version if name in self.packages else None
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return {name: str(package.version) for name, package in self.packages.items()}
 
     def failure(self, library: str) -> str | None:
         return self.imports.get(library, Import()).failure

@@ -1,24 +1,22 @@
 """Find out whether libraries can be imported, without risking this process."""
 
 import importlib.util
-import json
 import os
 import sys
-import tempfile
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from composer_ext.environment import child
+from composer_ext.environment import import_trial
 from composer_ext.environment.facts import FLASH, TE, Device, Facts, Import, Torch
-from composer_ext.environment.isolation import excerpt, run_python
+from composer_ext.environment.isolation import Raised, call_in_child, excerpt
 from composer_ext.errors import ComposerExtError
 
+TE_MODULE = "transformer_engine"
 MODULES = {
     "torch": "torch",
-    TE: "transformer_engine.pytorch",
+    TE: f"{TE_MODULE}.pytorch",
     FLASH: "flash_attn",
     "triton": "triton",
     "torchao": "torchao.float8",
@@ -59,28 +57,19 @@ def with_imports(facts: Facts, libraries: Collection[str]) -> Facts:
 
 
 def _from_this_process(library: str, facts: Facts) -> dict[str, Any]:
-    torch = child.describe_torch(gpus=facts.devices != () or facts.assumed) if library == "torch" else None
-    return {"torch": torch, "loaded": child.loaded_libraries() if library == TE else ()}
+    torch = import_trial.describe_torch(gpus=facts.devices != () or facts.assumed) if library == "torch" else None
+    return {"torch": torch, "loaded": import_trial.loaded_libraries() if library == TE else ()}
 
 
 def _try_in_child(libraries: list[str], describe: bool) -> None:
     """Only the child that is to `describe` torch asks for the GPUs, and speaks for torch."""
-    patience = _patience()
-    with tempfile.TemporaryDirectory() as folder:
-        results = Path(folder, "results")
-        results.touch()
-        request = {
-            "modules": [MODULES[name] for name in libraries],
-            "path": list(map(str, sys.path)),
-            "patience": patience,
-            "describe": describe,
-            "results": str(results),
-        }
-        ending = run_python([child.__file__, json.dumps(request)], 20 * patience)
-        outcomes = [json.loads(line) for line in results.read_text(encoding="utf-8").splitlines()]
-    if not any("failure" in outcome for outcome in outcomes):
-        outcomes.append({"failure": ending})  # Falls to the first library with no outcome, if there is one.
-    _outcomes.update(list(zip(map(_key, libraries), outcomes, strict=False))[0 if describe else 1 :])
+    seconds, modules = patience(), [MODULES[name] for name in libraries]
+    child = call_in_child(f"{import_trial.__name__}:try_imports", modules, seconds, describe, seconds=20 * seconds)
+    for name, outcome in zip(libraries, child.padded(), strict=False):
+        if describe or name != "torch":
+            _outcomes[_key(name)] = {"failure": outcome.text} if isinstance(outcome, Raised) else outcome
+        if isinstance(outcome, Raised):
+            break
 
 
 def _record(facts: Facts, library: str, outcome: dict[str, Any]) -> Facts:
@@ -105,7 +94,7 @@ def _cudnn(number: int | None) -> str | None:
     return f"{major}.{rest // 100}.{rest % 100}"
 
 
-def _patience() -> float:
+def patience() -> int:
     text = os.environ.get(PATIENCE_VARIABLE) or "30"
     if not text.isdecimal() or not 0 < int(text) <= 3600:
         raise ComposerExtError(

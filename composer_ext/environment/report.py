@@ -39,6 +39,7 @@ def _environment(facts: Facts) -> list[tuple[str, str]]:
         "driver": "not checked" if facts.assumed else facts.driver or "none",
         "CUDA, cuDNN": f"{facts.torch.cuda or 'none'}, {facts.torch.cudnn or 'unknown'}",
         **{name: facts.version(name) or "not installed" for name in ("torch", "mosaicml", TE, FLASH, "torchao")},
+        "transformers": facts.version("transformers") or "not installed",
         **{
             name: package.version for name, package in facts.packages.items() if name.startswith(TE) or "triton" in name
         },

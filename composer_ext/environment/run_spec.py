@@ -38,9 +38,14 @@ class RunSpec:
     layers: tuple[Layer, ...] | None = None
     """The layers meant for FP8, or None when the model's shapes are not known."""
     flash: bool = False
+    """The model asks for flash-attn."""
+    picks_attention: bool = False
+    """The model takes the fastest attention installed, which may be flash-attn."""
     head_size: int | None = None
     global_batch: int | None = None
     microbatch: int | None = None
+    libraries: tuple[str, ...] = ()
+    """The distributions that the model is built with."""
 
     @property
     def backend(self) -> str:

@@ -3,11 +3,13 @@ import subprocess
 import sys
 import sysconfig
 
+import composer  # noqa: F401  (so that the check needs no child for it, whichever test runs first)
 import pytest
 import torch
 
 from composer_ext.cli.main import main
 from composer_ext.environment import collect, imports
+from composer_ext.environment.compatibility import fitting_te
 
 
 class Site:
@@ -26,9 +28,10 @@ class Site:
         self.module(f"{folder}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
         self.module(f"{folder}/WHEEL", f"Root-Is-Purelib: {str(pure_python).lower()}\n")
 
-    def te(self, source="", version="2.19.0"):
+    def te(self, source="", version=None):
         """TE's three distributions, and a package that runs `source` on import."""
-        for part in ("", "-cu12", "-torch"):
+        version = version or fitting_te(collect.collect().versions, torch.version.cuda)
+        for part in ("", f"-cu{torch.version.cuda[:2]}", "-torch"):
             self.distribution(f"transformer-engine{part}", version)
         self.module("transformer_engine/__init__.py", source)
         self.module("transformer_engine/pytorch/__init__.py")

@@ -5,10 +5,12 @@ from dataclasses import replace
 from packaging.version import Version
 
 from composer_ext.core.options import Options
-from composer_ext.environment.facts import FLASH, TE, Device, Facts, Import, Package, Tools, Torch
+from composer_ext.environment.facts import FLASH, TE, Device, Facts, Import, Package, Torch
 from composer_ext.environment.rules import judge
 from composer_ext.environment.run_spec import Layer, RunSpec
+from composer_ext.environment.toolchain import Tools
 
+WHEELS = "/site-packages/nvidia"
 CAPABILITIES = {"V100": (7, 0), "A100": (8, 0), "L40S": (8, 9), "H100": (9, 0), "B200": (10, 0), "RTX 5090": (12, 0)}
 WIDE_LAYERS = (Layer("ffn.up_proj", 4096, 16384, 32), Layer("ffn.down_proj", 16384, 4096, 32))
 TORCH_PINS = ('triton==3.3.0; platform_system == "Linux"',)
@@ -16,6 +18,11 @@ TORCH_PINS = ('triton==3.3.0; platform_system == "Linux"',)
 
 def package(version, *requires, pure_python=True):
     return Package(Version(version), requires, pure_python)
+
+
+def tools(nvcc):
+    includes = ("/cuda/include", f"{WHEELS}/cuda_nvrtc/include", f"{WHEELS}/cudnn/include")
+    return Tools("/cuda", nvcc, glibc="2.35", wheels=WHEELS, include_folders=includes)
 
 
 def machine(gpu="H100", te="2.19.0", cuda="12.6", cudnn="9.5.1", packages=(), failures=(), **changes):
@@ -39,9 +46,16 @@ def machine(gpu="H100", te="2.19.0", cuda="12.6", cudnn="9.5.1", packages=(), fa
         devices=(Device(gpu, CAPABILITIES[gpu]),) * 8 if gpu else (),
         driver="580.65.06" if gpu else None,
         imports={name: Import(dict(failures).get(name)) for name in present},
-        tools=Tools(nvcc=cuda, glibc="2.35", pip_cudnn="/site-packages/nvidia/cudnn"),
+        tools=tools(cuda),
     )
     return replace(facts, **changes)
+
+
+def newer(torch, torchao, cublas, cudnn, te, gpu="H100", **changes):
+    """A machine as the installer leaves it past Composer's pins, with CUDA 13's wheels."""
+    packages = {"torch": package(torch), "torchvision": package("0.29.2", "torch>=2.8"), "torchao": torchao}
+    packages |= {"nvidia-cublas": cublas, "nvidia-cudnn-cu13": cudnn}
+    return machine(gpu, te, "13.0", cudnn, packages, **changes)
 
 
 def job(backend="te", recipe="tensorwise", fp8=(), checkpoint=(), compile="auto", **changes):

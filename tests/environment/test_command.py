@@ -1,4 +1,4 @@
-import json
+import os
 import re
 import subprocess
 import sys
@@ -7,14 +7,10 @@ from pathlib import Path
 import pytest
 
 from composer_ext.cli.main import main
-from composer_ext.core.options import FP8Options
 from composer_ext.environment.findings import IDS
 from composer_ext.environment.gpus import find_gpu, match_gpu
-from composer_ext.environment.layers import chosen, linears_of
-from composer_ext.errors import ComposerExtError
-from composer_ext.train.config.load import load_config
-from composer_ext.train.models.build import build_model
-from composer_ext.train.preflight.model_shapes import hf_layers, hf_settings, mpt_layers
+from composer_ext.errors import install_command
+from tests.expect import raises
 
 ROOT = Path(__file__).parents[2]
 FP8 = "algorithms.fp8_ckpt.fp8"
@@ -32,8 +28,7 @@ def test_the_table_keeps_each_fix_on_one_line(capsys):
         main(["check", "mpt-125m", "run_name=a [b]", "--gpu", "h100"])
     lines = capsys.readouterr().out.splitlines()
     assert ending.value.code == 1
-    install = "pip install --no-build-isolation --no-cache-dir 'transformer-engine[pytorch,core_cu12]==2.19.0'"
-    assert f"  te-missing: {install}" in lines
+    assert f"  te-missing: {install_command('--te')}" in lines
     assert any("composer-ext check mpt-125m 'run_name=a [b]' --probe" in line for line in lines)
     assert lines[-1].endswith("The run can't work as it is.")
 
@@ -126,50 +121,24 @@ def test_paths(check, tmp_path, monkeypatch):
     assert not Path("new").exists()
 
 
-@pytest.mark.parametrize(
-    "overrides",
-    [
-        [],
-        ["model.attn_config={attn_type: grouped_query_attention, kv_n_heads: 2, fused_qkv: false, qk_ln: true}"],
-        ["model.ffn_config.ffn_type=mptglu", "model.tie_word_embeddings=false", "model.attn_config.rope=true"],
-    ],
-)
-def test_the_shapes_and_names_read_from_a_yaml_are_the_models(overrides):
-    config = load_config("quickstart", overrides).model
-    modules = dict(build_model(config, meta=True).named_modules())
-    assert set(mpt_layers(config, FP8Options())) == set(chosen(linears_of(modules.items()), FP8Options()))
-    for name in filter(None, modules):
-        mpt_layers(config, FP8Options(exclude=[name]))
-
-
-def test_the_shapes_read_from_a_llamas_config_are_the_models(tmp_path, check):
-    sizes = {"hidden_size": 64, "intermediate_size": 100, "num_attention_heads": 4, "num_key_value_heads": 2}
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": 3, **sizes}))
-    overrides = ["model=null", f"model={{name: hf_causal_lm, pretrained_model_name_or_path: {tmp_path}}}"]
-    config, options = load_config("quickstart", overrides).model, FP8Options(exclude=["k_proj", "lm_head"])
-    built = linears_of(build_model(config, meta=True).named_modules())
-    assert set(hf_layers(hf_settings(config), options)) == set(chosen(built, options))
-    assert "mlp.up_proj (64 → 100)" in check("quickstart", *overrides)[1]["layer-shape"]["message"]
-    (tmp_path / "config.json").unlink()
-    assert "shapes were not checked" in check("quickstart", *overrides)[1]["not-checked"]["message"]
-
-
 def test_gpu_names():
     assert [find_gpu(name).name for name in ("H100", "h100-sxm", "RTX 4090", "a100-80gb")] == [
         *("h100", "h100", "rtx4090", "a100")
     ]
     assert [match_gpu(f"NVIDIA {name}").name for name in ("H100 PCIe", "L40S", "L4")] == ["h100-pcie", "l40s", "l4"]
-    with pytest.raises(ComposerExtError, match="no figures"):
+    with raises("gpu-unknown", "a100-40gb"):
         find_gpu("a100-40gb")
 
 
-def test_neither_help_nor_the_check_imports_torch_or_composer():
+def test_neither_help_nor_the_check_imports_torch_or_composer(site):
+    site.module("torch/__init__.py")  # An empty one keeps the check's children quick.
     program = (
         "import sys\nfrom composer_ext.cli.main import main\n"
         "try: main(sys.argv[1:])\nfinally: print('imported', *{'torch', 'composer'} & sys.modules.keys())"
     )
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(site.folder), str(ROOT)])}
     for arguments in (["check", "--help"], ["check", "mpt-3b"]):
-        ran = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
+        ran = subprocess.run([sys.executable, "-c", program, *arguments], env=variables, capture_output=True, text=True)
         assert ran.stdout.splitlines()[-1] == "imported"
 
 

@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 import warnings
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from composer_ext.train.config.load import load_config
 from composer_ext.train.preflight.gate import preflight
 from tests.environment.conftest import Site
 from tests.environment.machines import machine
+from tests.expect import raises, warns
 from tests.ranks import run_ranks
 from tests.tiny import Tiny, train, trainer
 
@@ -31,25 +33,25 @@ def options(check=True, **fp8):
 
 def test_fp8_ckpt_stops_at_init_with_the_model_untouched():
     model = Tiny()
-    with pytest.raises(ComposerExtError, match=r"needs a GPU.*\[gpu-missing\]"):
+    with raises("environment", "[gpu-missing]"):
         trainer(FP8Checkpointing(), model)
     assert {type(layer) for layer in model.modules() if isinstance(layer, torch.nn.Linear)} == {torch.nn.Linear}
 
 
 def test_without_the_check_only_the_backends_own_error_stops_a_run():
-    with pytest.raises(ComposerExtError, match="`backend: te` can't be imported"):
+    with raises("backend-import"):
         trainer(FP8Checkpointing(check=False))
 
 
 @pytest.mark.parametrize("check", [True, False])
 def test_the_quick_start_falls_back_with_one_short_warning_and_no_child(check, monkeypatch):
-    monkeypatch.setattr(imports, "run_python", None)
+    monkeypatch.setattr(imports, "call_in_child", None)
     config = load_config("quickstart", [f"algorithms.fp8_ckpt.check={check}"])
     with pytest.warns(ComposerExtWarning) as warned:
         preflight(config, "quickstart")
         assert gate.admit(config.fp8_ckpt, "cpu").fp8.backend == "emulated"
     (message,) = [str(warning.message) for warning in warned]
-    assert message.startswith("Using the fallback `emulated` in place of `te`.")
+    assert message.endswith("[fallback]")
     assert len(message) < 160
 
 
@@ -57,31 +59,29 @@ def test_a_backend_that_can_run_is_kept_and_a_fallback_that_cannot_is_an_error(m
     monkeypatch.setattr(gate, "collect", lambda **_: machine(devices=machine().devices[:1]))
     assert gate.admit(options(fallback="none"), "cuda").fp8.backend == "te"
     monkeypatch.setattr(gate, "collect", lambda **_: machine(None))
-    with pytest.warns(ComposerExtWarning), pytest.raises(ComposerExtError, match="The torchao backend needs a GPU"):
+    with warns("fallback"), raises("environment", "torchao"):
         gate.admit(options(fallback="torchao"), "cpu")
 
 
 def test_fp8_ckpt_warns_of_small_layers_in_any_model(monkeypatch):
     monkeypatch.setattr(gate, "collect", lambda **_: machine(devices=machine().devices[:1]))
-    with pytest.warns(
-        ComposerExtWarning, match=r"does not pay at the size of attn.qkv \(32 → 96\), attn.out \(32 → 32\)\."
-    ):
+    with warns("layer-small", "attn.qkv (32 → 96), attn.out (32 → 32)."):
         gate.admit(options(exclude=["ffn"]), "cuda", Tiny())
 
 
 def test_a_waived_error_neither_stops_a_run_nor_makes_it_fall_back():
     waived = options({"waive": ["gpu-missing", "te-missing"]}, fallback="none")
     assert gate.admit(waived, "cpu").fp8.backend == "te"
-    with pytest.raises(ComposerExtError, match="Did you mean `gpu-missing`"):
+    with raises("waiver-unknown", "`gpu-missing`"):
         gate.admit(options({"waive": ["gpu-mising"]}), "cpu")
 
 
 def test_the_callback_passes_a_healthy_trainer_and_stops_a_broken_one(site):
     assert train(None, callbacks=EnvironmentCheck())
-    with pytest.raises(ComposerExtError, match="gpu-missing"):
+    with raises("environment", "[gpu-missing]"):
         trainer(FP8Checkpointing(check=False), callbacks=EnvironmentCheck())
     site.distribution("mosaicml", "0.20.0")
-    with pytest.raises(ComposerExtError, match="composer-version"):
+    with raises("environment", "[composer-version]"):
         trainer(None, callbacks=EnvironmentCheck())
     assert train(None, callbacks=EnvironmentCheck(waive="composer-version"))
 
@@ -105,7 +105,7 @@ def outcome(asked):
 def disagree(folder):
     rank, outcomes = torch.distributed.get_rank(), {}
     if rank == 2:
-        Site(folder).distribution("torchao", "0.12.0")
+        Site(folder).distribution("torchao", "0.17.9")
         sys.path.insert(0, str(folder))
     outcomes["versions"] = outcome(options(backend="emulated"))
     outcomes["unused"] = outcome(options(backend="none"))
@@ -128,7 +128,7 @@ def test_ranks_that_disagree_are_named_on_every_rank_and_none_hangs(tmp_path):
     first, *others = run_ranks(3, disagree, tmp_path)
     for case in ("versions", "gpus", "one", "raised"):
         assert all(other[case] == first[case] for other in others)
-    assert "Ranks differ in torchao: 0.11.0 on ranks 0-1; 0.12.0 on rank 2" in first["versions"]
+    assert f"torchao: {version('torchao')} on ranks 0-1; 0.17.9 on rank 2" in first["versions"]
     assert first["unused"] == ("none", [])
     assert "Ranks differ in compute capability: 9.0 on ranks 0-1; 8.9 on rank 2" in first["gpus"]
     assert "On rank 1: A100 has compute capability 8.0" in first["one"]
@@ -140,7 +140,7 @@ def test_ranks_that_disagree_are_named_on_every_rank_and_none_hangs(tmp_path):
 
 def test_a_command_is_suggested_only_if_it_would_run():
     def advice(*overrides):
-        with pytest.raises(ComposerExtError) as raised:
+        with raises("environment") as raised:
             preflight(load_config("mpt-3b", overrides), "my file.yaml", overrides)
         return raised.value.fix
 

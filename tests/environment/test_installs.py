@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,18 +11,27 @@ import pytest
 import torch
 
 from composer_ext.environment import imports
-from composer_ext.errors import ComposerExtError, ComposerExtWarning
+from composer_ext.environment.compatibility import before
+from composer_ext.errors import install_command
 from composer_ext.train.config.load import load_config
 from composer_ext.train.preflight.gate import preflight
+from tests.expect import raises, warns
 from tests.te_harness.wheel import fetch
 
 ROOT = Path(__file__).parents[2]
-H100 = ("mpt-3b", "--gpu", "h100")
+H100 = ("mpt-3b", "model.attn_config.attn_impl=flash", "--gpu", "h100")
 NO_FP8 = "algorithms.fp8_ckpt.fp8.backend=none"
 
 
+@pytest.fixture
+def site(site):
+    """A child imports torch before each library. An empty one saves it seconds, and this process keeps the real one."""
+    site.module("torch/__init__.py")
+    return site
+
+
 def python(*arguments, path, **variables):
-    variables = os.environ | {"PYTHONPATH": str(path), **variables}
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(path), str(ROOT)]), **variables}
     return subprocess.run([sys.executable, *map(str, arguments)], env=variables, capture_output=True, text=True)
 
 
@@ -32,6 +42,14 @@ def test_a_healthy_install_passes_from_a_login_node(site, check):
         status, found = check("mpt-3b", "--gpu", gpu, "--world-size", 8)
         assert (status, found.keys()) == (0, {"not-checked"})
     assert check("mpt-3b", NO_FP8, "--gpu", "a100")[0] == 0
+
+
+def test_mxfp8_on_a_b200_needs_a_torch_with_kernels_for_it(site, check):
+    site.te()
+    site.flash()
+    status, found = check("mpt-3b", "--gpu", "b200", "algorithms.fp8_ckpt.fp8.recipe=mxfp8")
+    too_old = before(torch.version.cuda, "12.8")
+    assert (status, found.keys() - {"not-checked"}) == ((1, {"cuda-version"}) if too_old else (0, set()))
 
 
 def test_a_source_build_passes(site, check):
@@ -45,14 +63,14 @@ def test_the_real_bare_wheel(site, check, monkeypatch):
     monkeypatch.syspath_prepend(fetch("2.19.0"))
     status, found = check(*H100)
     assert (status, found["te-packages"]["severity"]) == (1, "error")
-    assert "--no-build-isolation" in found["te-packages"]["fix"]
+    assert found["te-packages"]["fix"] == f"pip uninstall -y transformer-engine && {install_command('--te')}"
     status, found = check(*H100, NO_FP8)
     assert (status, found["te-import"]["severity"]) == (0, "warning")
     assert "empty `transformer-engine` meta package" in found["te-import"]["message"]
 
-    with pytest.raises(ComposerExtError, match="te-packages"):
+    with raises("environment", "[te-packages]"):
         preflight(load_config("mpt-3b"), "mpt-3b")
-    with pytest.warns(ComposerExtWarning, match="This run does not need it"):
+    with warns("te-import"):
         preflight(load_config("mpt-3b", [NO_FP8]), "mpt-3b")
     with pytest.raises(ImportError):
         import transformer_engine  # noqa: F401
@@ -72,7 +90,7 @@ def test_a_te_extension_built_for_another_torch(site, check):
     assert found["severity"] == "error"
     assert "undefined symbol: _ZN3c105ErrorC2" in found["message"]
     assert f"in {Path(torch.__file__).parent}, with the C++11 ABI" in found["message"]
-    assert "--no-cache-dir" in found["fix"]
+    assert found["fix"].startswith("pip uninstall -y transformer-engine ")
 
 
 def test_a_flash_attn_built_for_another_torch_also_breaks_te(site, check):
@@ -110,6 +128,7 @@ def test_a_core_linked_against_another_cuda(site, check):
 
 
 def test_two_cudnns_and_two_runtimes_in_memory(site, check):
+    shutil.rmtree(site.folder / "torch")  # The real one loads the first of each.
     second = [site.library(name, "int f;") for name in ("libcudnn_heuristic.so.9", "libcudart.so.99")]
     site.te("import ctypes\n" + "".join(f"ctypes.CDLL({str(file)!r})\n" for file in second))
     status, found = check(*H100)

@@ -5,14 +5,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from composer_ext.core.fp8.abilities import BACKENDS
-from composer_ext.environment.compatibility import data
-from composer_ext.environment.facts import FLASH, TE, Device, Tools
+from composer_ext.environment.facts import FLASH, TE, Device
 from composer_ext.environment.findings import IDS, errors
 from composer_ext.environment.rules import judge
 from composer_ext.environment.run_spec import Layer, StockFP8
-from tests.environment.machines import CAPABILITIES, job, machine, only, package, severities
+from composer_ext.environment.toolchain import Tools
+from composer_ext.errors import install_command
+from tests.environment.machines import CAPABILITIES, job, machine, newer, only, package, severities
 
 SOURCE_BUILD = {TE: package("2.12.0.dev0+5671fd3", pure_python=False)}
+INSTALL_TE = install_command("--te")
+NEWEST = ("2.16.0", "0.18.0", "13.4.3.11", "9.28.1", "2.21.0")
 DELAYED = job(recipe="delayed")
 
 
@@ -100,6 +103,9 @@ def test_mxfp8_has_a_ceiling_as_well_as_a_floor(gpu, works):
         (machine(failures={TE: "SyntaxError"}), job("torchao"), {"te-import": "warning"}),
         (machine(te="2.22.0", cudnn="9.19.0"), job(), {"newer-release": "warning"}),
         (machine(te="2.22.0"), job("torchao"), {}),
+        (machine(packages={FLASH: None}), job(flash=False, picks_attention=True), {}),
+        (machine(failures={FLASH: "OSError"}), job(flash=False, picks_attention=True), {"flash-import": "warning"}),
+        (machine(failures={FLASH: "OSError"}), job(flash=False), {}),
         (machine(), job(head_size=320), {"flash-unsupported": "warning"}),
         (machine("V100", failures={FLASH: "ImportError"}), job("none"), {"flash-unsupported": "warning"}),
         (machine(packages={FLASH: "2.6.3"}), job("none"), {"flash-version": "warning"}),
@@ -120,24 +126,57 @@ def test_each_fault_gives_its_finding_and_no_other(facts, run, expected):
 
 
 def test_fixes_fit_what_is_installed():
-    cu13 = only("te-missing", judge(machine(te=None, cuda="13.0"), job()))
-    assert "--no-build-isolation" in cu13.fix
-    assert "'transformer-engine[pytorch,core_cu13]==2.19.0'" in cu13.fix
+    assert only("te-missing", judge(machine(te=None), job())).fix == INSTALL_TE
     stale = only("te-packages", judge(machine(packages={f"{TE}-torch": "2.18.0"}), job()))
-    assert stale.fix.startswith(f"pip uninstall -y {TE} {TE}-cu12 {TE}-torch && pip install")
+    assert stale.fix == f"pip uninstall -y {TE} {TE}-cu12 {TE}-torch && {INSTALL_TE}"
     assert "--torch-backend=cu128 torch==2.7.0" in only("cuda-version", judge(machine("B200"), job())).fix
-    assert "flash-attn==2.8.1" in only("flash-version", judge(machine(te="2.8.0"), job())).fix
+    assert only("cuda-version", judge(machine(), job(recipe="blockwise"))).fix.endswith(f"activate && {INSTALL_TE}")
+    assert only("flash-version", judge(machine(te="2.8.0"), job())).fix.endswith(install_command("--flash-attn"))
 
 
-def test_the_suggested_releases_fit_each_other():
-    suggested = data()["suggested"]
-    assert judge(machine(te=suggested[TE], packages={FLASH: suggested[FLASH]}), job()) == []
+def test_past_composers_pin_nothing_advises_going_back():
+    assert judge(newer(*NEWEST, gpu="B200"), job(recipe="mxfp8")) == []
+    assert judge(newer(*NEWEST), job(recipe="blockwise")) == []
+    assert severities(newer("2.99.0", *NEWEST[1:]), job()) == {"newer-release": "warning"}
+    broken = newer(*NEWEST, failures={"torch": "OSError", TE: "OSError", "torchao": "OSError"})
+    found = [*judge(broken, job()), *judge(broken, job("torchao"))]
+    assert errors(found) and not [finding for finding in found if "2.7" in finding.fix or "0.11" in finding.fix]
+
+
+def test_torchaos_mxfp8_needs_blackwell_and_a_late_release_and_its_emulation_neither():
+    assert severities(newer(*NEWEST, gpu="B200"), job("torchao", "mxfp8")) == {}
+    assert severities(newer(*NEWEST), job("torchao", "mxfp8")) == {"gpu-capability": "error"}
+    behind = only("torchao-version", judge(newer("2.16.0", "0.17.0", *NEWEST[2:], gpu="B200"), job("torchao", "mxfp8")))
+    assert (behind.severity, behind.fix.endswith("torchao==0.18.0")) == ("error", True)
+    assert "venv" in only("torchao-version", judge(machine("B200", cuda="12.8"), job("torchao", "mxfp8"))).fix
+    assert severities(machine(None, te=None), job("emulated", "mxfp8")) == {}
+
+
+def test_a_core_that_calls_a_function_that_torchs_cublas_lacks():
+    def torch_2_11(te, **changes):
+        return newer("2.11.0", "0.17.0", "13.1.0.3", "9.19.0", te, **changes)
+
+    assert severities(torch_2_11("2.21.0"), job()) == {"te-cublas": "warning"}
+    assert severities(torch_2_11("2.20.2"), job()) == {}
+    failure = {TE: "OSError: undefined symbol: cublasLtGroupedMatrixLayoutInit_internal"}
+    assert "ABI" not in only("te-import", judge(torch_2_11("2.14.0", failures=failure), job())).message
+
+
+def test_cuda_12_wheels_with_no_toolkit_need_a_variable_and_no_reinstall():
+    (found,) = judge(machine(failures={TE: "RuntimeError: cudart shared object not found."}), job())
+    assert (found.id, found.fix) == ("te-import", "export NVRTC_HOME=/site-packages/nvidia/cuda_nvrtc")
+
+
+def test_a_prebuilt_flash_attn_on_an_older_glibc():
+    facts = machine(failures={FLASH: "ImportError: libc.so.6: version `GLIBC_2.32' not found"})
+    found = only("flash-import", judge(replace(facts, tools=replace(facts.tools, glibc="2.31")), job("none")))
+    assert ("2.31" in found.message, "FLASH_ATTENTION_FORCE_BUILD=TRUE" in found.fix) == (True, True)
 
 
 def test_a_core_for_another_cuda_major_or_two_cores():
     for cores in ({f"{TE}-cu12": None, f"{TE}-cu13": "2.19.0"}, {f"{TE}-cu13": "2.19.0"}):
         found = only("te-cuda-major", judge(machine(packages=cores), job()))
-        assert (found.severity, "core_cu12" in found.fix) == ("error", True)
+        assert (found.severity, f"{TE}-cu13" in found.fix) == ("error", True)
 
 
 def test_te_2_6_0_on_cuda_12():
@@ -155,10 +194,12 @@ def test_wheels_that_assume_a_newer_cublas():
 @pytest.mark.parametrize(
     ("broken", "words"),
     [
-        ({"nvcc": None}, "nvcc is absent"),
+        ({"nvcc": None}, "nvcc"),
         ({"nvcc": "11.7"}, "nvcc 11.7"),
         ({"compiler": False}, "C++ compiler"),
-        ({"cudnn_header": False}, "cudnn.h"),
+        ({"absent_headers": ("cudnn.h",)}, "cudnn.h"),
+        ({"absent_headers": ("nccl.h",)}, "nccl.h"),
+        ({"absent_headers": ("crt/host_config.h",)}, "crt/"),
     ],
 )
 def test_build_tools_are_checked_before_an_install_is_suggested(broken, words):
@@ -178,9 +219,9 @@ def test_the_combination_from_2023_that_built_and_never_ran():
     assert found == {"composer-version": "error", "flash-version": "error", "te-recompute": "error"}
 
 
-def test_missing_flash_attn_gets_the_command_without_build_isolation():
+def test_missing_flash_attn_gets_the_installers_command():
     found = only("flash-missing", judge(machine(packages={FLASH: None}), job()))
-    assert (found.severity, "--no-build-isolation flash-attn==2.8.3" in found.fix) == ("warning", True)
+    assert (found.severity, found.fix) == ("warning", install_command("--flash-attn"))
 
 
 @pytest.mark.parametrize(
@@ -281,9 +322,9 @@ def test_rowwise_on_small_projections_and_torchao_without_compile():
 
 def test_torchao_releases_that_keep_weight_copies():
     found = only("torchao-version", judge(machine(packages={"torchao": "0.13.0"}), job("torchao")))
-    assert ("FP8 copy of every weight" in found.message, found.fix.endswith("torchao==0.11.0")) == (True, True)
-    newer = {"torch": "2.11.0", "torchao": "0.15.0", "torchvision": None}
-    assert "torchao-version" not in severities(machine(packages=newer), job("torchao"))
+    assert ("FP8 copy of every weight" in found.message, "torchao>=0.11,<0.12" in found.fix) == (True, True)
+    later = {"torch": "2.11.0", "torchao": "0.15.0", "torchvision": None}
+    assert "torchao-version" not in severities(machine(packages=later), job("torchao"))
 
 
 def test_the_memory_of_tes_weight_copies_is_estimated():

@@ -174,6 +174,14 @@ def test_a_backend_that_is_not_here_is_rehearsed_emulated(check, monkeypatch):
     assert "emulated (tensorwise) in place of te (delayed)" in found["rehearsal-changes"]["message"]
 
 
+def test_the_rehearsal_keeps_a_recipe_that_emulation_has(check, monkeypatch):
+    rehearsed = []
+    monkeypatch.setattr(run_checks, "run_trial", lambda name, config, options, hide_te: rehearsed.append(options) or [])
+    for recipe in ("mxfp8", "blockwise"):
+        check("mpt-125m", f"{FP8_CKPT}.fp8.recipe={recipe}", "--rehearse")
+    assert [(it.fp8.backend, it.fp8.recipe) for it in rehearsed] == [("emulated", "mxfp8"), ("emulated", "tensorwise")]
+
+
 def test_a_trial_that_aborts_is_a_finding(site, check):
     site.module("composer/__init__.py", "import os; os.abort()")
     status, found = check("quickstart", "--rehearse")

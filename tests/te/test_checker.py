@@ -4,12 +4,13 @@ import transformer_engine.pytorch as te
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
 
-from composer_ext import ComposerExtError, EnvironmentCheck
+from composer_ext import EnvironmentCheck
 from composer_ext.cli.trials.probe import probe
 from composer_ext.core.fp8.te import TEBackend
 from composer_ext.core.transform import transform
 from composer_ext.environment.findings import errors
 from composer_ext.train.config.load import load_config
+from tests.expect import raises
 from tests.te.test_exact import Stock
 from tests.te_harness import CALLS
 from tests.tiny import Block, Tiny, algorithm, loader, train
@@ -54,19 +55,20 @@ def stock(model):
 
 def test_the_callback_stops_amp_fp8_with_no_te_layer():
     assert stock(Tiny(block=Stock))
-    with pytest.raises(ComposerExtError, match="fp8-unused"):
+    with raises("environment", "[fp8-unused]"):
         stock(Tiny())
 
 
 def test_the_callback_stops_te_layers_of_the_wrong_width():
-    with pytest.raises(ComposerExtError, match=r"\(40 → 160\).*layer-shape"):
+    with raises("environment", "[layer-shape]") as caught:
         stock(Tiny(width=40, block=Stock))
+    assert "(40 → 160)" in caught.value.cause
 
 
 def test_the_callback_stops_torchs_checkpoint_around_te_layers():
     model = Tiny(block=Stock)
     model.model.blocks[0] = checkpoint_wrapper(model.model.blocks[0])
-    with pytest.raises(ComposerExtError, match="torch-checkpoint"):
+    with raises("environment", "[torch-checkpoint]"):
         stock(model)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, median, quantiles
 
-from composer_ext.cli.comparison.process import Measurement, Status
+from composer_ext.cli.comparison.measurement import Measurement, Status
 from composer_ext.cli.comparison.variants import Variant
 from composer_ext.core.fp8.abilities import BACKENDS, Abilities
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from composer import Callback, Logger, State
 
-from composer_ext.cli.comparison.process import Measurement
+from composer_ext.cli.comparison.measurement import Measurement
 from composer_ext.train.build import build_trainer
 from composer_ext.train.config.run import RunConfig
 

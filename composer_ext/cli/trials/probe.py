@@ -15,10 +15,10 @@ from composer_ext.cli.trials.isolated import failure
 from composer_ext.cli.trials.miniature import FEW_BLOCKS, Sizes, names_a_block
 from composer_ext.core.options import Options
 from composer_ext.core.transform import transform
-from composer_ext.environment.child import loaded_libraries
 from composer_ext.environment.collect import collect
 from composer_ext.environment.facts import TE, Import
 from composer_ext.environment.findings import Finding
+from composer_ext.environment.import_trial import loaded_libraries
 from composer_ext.environment.rules.hardware import duplicate_libraries
 from composer_ext.environment.run_spec import FP8_KEY, RunSpec
 from composer_ext.train.config.run import RunConfig

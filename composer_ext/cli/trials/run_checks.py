@@ -1,15 +1,18 @@
 """All that `composer-ext check` does: the rules, and then the trials that were asked for."""
 
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
 from composer_ext.cli.trials.isolated import run_trial
+from composer_ext.core.fp8.abilities import BACKENDS
 from composer_ext.core.options import Options
 from composer_ext.core.validation import validate
 from composer_ext.environment.collect import collect
-from composer_ext.environment.facts import TE, Facts
+from composer_ext.environment.facts import FLASH, TE, Facts
 from composer_ext.environment.findings import Finding, errors, from_error, known_ids, presented, with_yaml
 from composer_ext.environment.gate import waivers
 from composer_ext.environment.gpus import find_gpu
@@ -19,8 +22,10 @@ from composer_ext.environment.verdict import Verdict, examine
 from composer_ext.errors import ComposerExtError, UsageError
 from composer_ext.train.config.load import load_config, parse_override
 from composer_ext.train.config.overrides import with_value
-from composer_ext.train.preflight.examine import examine_config
+from composer_ext.train.config.run import RunConfig
+from composer_ext.train.preflight.examine import examine_config, is_buildable, with_startup
 from composer_ext.train.preflight.gate import yaml_waivers
+from composer_ext.train.preflight.startup import Startup, start_here, start_in_child
 
 
 @dataclass(frozen=True)
@@ -48,15 +53,19 @@ def check_up(request: CheckRequest) -> tuple[Facts | None, list[Finding]]:
     facts = collect(gpu=gpu, world_size=request.world_size)
     try:
         if not request.has_yaml:
-            options = _options_alone(request.arguments)
-            verdict = examine(facts, RunSpec(options, flash=True), waive | waivers(options), also=[TE])
+            job = RunSpec(_options_alone(request.arguments), flash=FLASH in facts.packages)
+            waive |= waivers(job.options)
+            facts, startup = _side_by_side(None, lambda: examine(facts, job, waive, also=[TE]))
+            verdict = examine(with_startup(facts, startup), job, waive, also=[TE])
             return verdict.facts, verdict.findings
         config = load_config(request.arguments[0], request.arguments[1:])
         waive |= yaml_waivers(config)
-        verdict = examine_config(config, facts, waive)
-        if not request.world_size and facts.world_size == 1 and (count := len(verdict.facts.devices or ())) > 1:
+        built = config if is_buildable(config) else None
+        facts, startup = _side_by_side(built, lambda: examine_config(config, facts, waive))
+        if not request.world_size and facts.world_size == 1 and (count := len(facts.devices or ())) > 1:
             # Composer's launcher starts a rank for each GPU.
-            verdict = examine_config(config, replace(verdict.facts, world_size=count, local_ranks=count), waive)
+            facts = replace(facts, world_size=count, local_ranks=count)
+        verdict = examine_config(config, facts, waive, startup)
     except UsageError:
         raise
     except ComposerExtError as error:
@@ -73,6 +82,15 @@ def check_up(request: CheckRequest) -> tuple[Facts | None, list[Finding]]:
         options = _options_for_here(verdict, waive)
         findings += run_trial("rehearse", config, options, hide_te=broken_te and options.fp8.abilities.package != TE)
     return verdict.facts, presented(with_yaml(findings, request.arguments), waive)
+
+
+def _side_by_side(config: RunConfig | None, examine_libraries: Callable[[], Verdict]) -> tuple[Facts, Startup]:
+    """Composer's import is the slowest, so the other libraries are tried meanwhile."""
+    if sys.modules.get("composer"):
+        return examine_libraries().facts, start_here(config)
+    with ThreadPoolExecutor(1) as pool:
+        startup = pool.submit(start_in_child, config)
+        return examine_libraries().facts, startup.result()
 
 
 def _require_sense(request: CheckRequest) -> None:
@@ -116,6 +134,6 @@ def _options_for_here(verdict: Verdict, waive: frozenset[str]) -> Options:
     job = verdict.job
     if not job.needs_fp8_gpu or (not verdict.facts.assumed and _backend_runs(verdict, waive)):
         return job.options
-    recipe = "rowwise" if job.recipe == "rowwise" else "tensorwise"
-    fp8 = {"backend": "emulated", "fallback": None, "recipe": recipe, "cache_weights": False}
+    recipe = job.recipe if job.recipe in BACKENDS["emulated"].recipes else "tensorwise"
+    fp8 = {"backend": "emulated", "fallback": None, "recipe": recipe, "cache_weights": False, "fuse": "auto"}
     return job.options.updated({"fp8": fp8, "checkpoint": {"activation_memory_budget": None}})

@@ -2,7 +2,7 @@
 
 from composer_ext.environment.facts import Facts
 from composer_ext.environment.findings import Finding
-from composer_ext.environment.rules import flash, hardware, libraries, model, run, te_install, te_release
+from composer_ext.environment.rules import flash, hardware, libraries, model, run, startup, te_install, te_release
 from composer_ext.environment.run_spec import RunSpec
 
 # An error from one of these is what `fp8.fallback` is for.
@@ -12,12 +12,15 @@ _BACKEND_RULES = (
     te_release.recipe,
     te_release.recompute,
     te_release.cuda_libraries,
+    te_release.cublas,
     flash.te_range,
     libraries.torchao,
+    libraries.torchao_recipe,
 )
 _OTHER_RULES = (
     libraries.torch,
     libraries.composer,
+    startup.imports,
     libraries.triton,
     libraries.compiler,
     libraries.newer_releases,

@@ -1,11 +1,10 @@
-"""Commands to paste, with versions that fit what is installed."""
+"""Commands to paste. Where the installer can do the job, the fix is the installer, which picks the releases."""
 
 import shlex
 
-from packaging.version import Version
-
-from composer_ext.environment.compatibility import before, data, row_for
+from composer_ext.environment.compatibility import before, data
 from composer_ext.environment.facts import FLASH, TE, Facts
+from composer_ext.errors import install_command
 
 
 def suggested(package: str) -> str:
@@ -16,14 +15,26 @@ def cuda_major(facts: Facts) -> str:
     return (facts.torch.cuda or "12").partition(".")[0]
 
 
+def newest_stack(*, te: bool = False) -> str:
+    """A new environment, since what was built against this torch would not load beside another."""
+    install = install_command("--te") if te else install_command()
+    return f"python3 -m venv .venv-gpu && . .venv-gpu/bin/activate && {install}"
+
+
 def install_torch(facts: Facts, build: str | None = None) -> str:
-    """Reinstall torch at its present release, or at the suggested one if it is absent or too old for this package."""
+    """Reinstall torch at its present release, or move to the newest if that one is absent or too old."""
     present = facts.version("torch")
-    version = present.base_version if present and not before(present, suggested("torch")) else suggested("torch")
+    if not present:
+        return install_command()
+    if before(present, suggested("torch")):
+        return newest_stack(te=TE in facts.packages)
     if build is None:
         blackwell = any(major >= 10 for major, _ in facts.capabilities)
         build = "cu128" if blackwell else "auto"
-    return f"pip install uv && uv pip install --reinstall --torch-backend={build} torch=={version} torchvision"
+    if build == "cu128" and not before(present, data()["cuda_for"]["default_13_since_torch"]):
+        build = "cu130"
+    packages = f"torch=={present.base_version} torchvision"
+    return f"pip install uv && uv pip install --reinstall --torch-backend={build} {packages}"
 
 
 def uninstall_te(facts: Facts) -> str:
@@ -31,26 +42,17 @@ def uninstall_te(facts: Facts) -> str:
 
 
 def install_te(facts: Facts) -> str:
-    # pip's cache may hold the very extension that was built against another torch.
-    release = f"{TE}[pytorch,core_cu{cuda_major(facts)}]=={suggested(TE)}"
-    command = f"pip install --no-build-isolation --no-cache-dir {shlex.quote(release)}"
-    return f"{uninstall_te(facts)} && {command}" if TE in facts.packages else command
+    """The installer leaves alone a TE that is there."""
+    if any(name.startswith(TE) for name in facts.packages):
+        return f"{uninstall_te(facts)} && {install_command('--te')}"
+    return install_command("--te")
 
 
-def install_flash(facts: Facts, *, rebuild: bool = False, for_te: bool = False) -> str:
-    """flash-attn's setup.py imports torch, which pip's isolated build environment lacks."""
-    version = Version(suggested(FLASH))
-    if te := facts.version(TE):
-        bound = row_for(data()["te"]["flash_since"], te)[1]
-        ceiling = Version(bound.lstrip("<="))
-        if for_te or not before(ceiling, data()["flash"]["oldest"]):
-            version = min(version, ceiling)
-    command = f"pip install --no-build-isolation {FLASH}=={version}"
-    if FLASH in facts.packages:
-        command += " --force-reinstall --no-deps --no-cache-dir"
+def install_flash(facts: Facts, *, rebuild: bool = False) -> str:
+    command = install_command("--flash-attn")
     if rebuild:  # Otherwise setup.py fetches a prebuilt wheel, which may be the broken one.
         command = f"FLASH_ATTENTION_FORCE_BUILD=TRUE {command}"
-    return f"pip install packaging psutil ninja && {command}"
+    return f"pip uninstall -y {FLASH} && {command}" if FLASH in facts.packages else command
 
 
 def torch_abi(facts: Facts) -> str:

@@ -9,7 +9,7 @@ from packaging.version import Version
 from composer_ext.environment.compatibility import before, data, row_for, series
 from composer_ext.environment.facts import FLASH, Facts
 from composer_ext.environment.findings import Finding, Severity
-from composer_ext.environment.rules.fixes import install_flash, torch_abi
+from composer_ext.environment.rules.fixes import install_flash, install_te, torch_abi
 from composer_ext.environment.rules.te_release import te_in_use
 from composer_ext.environment.run_spec import RunSpec
 
@@ -18,11 +18,11 @@ _COMPARE = {">=": operator.ge, "<=": operator.le, "<": operator.lt, "!=": operat
 
 
 def flash_in_use(facts: Facts, job: RunSpec) -> bool:
-    return job.flash and facts.on_gpu and _obstacle(facts, job) is None
+    return (job.flash or job.picks_attention) and facts.on_gpu and _obstacle(facts, job) is None
 
 
 def attention(facts: Facts, job: RunSpec) -> Iterator[Finding]:
-    if not job.flash or not facts.on_gpu:
+    if not facts.on_gpu or not (job.flash or flash_in_use(facts, job)):
         return
     if obstacle := _obstacle(facts, job):
         yield obstacle
@@ -35,7 +35,12 @@ def attention(facts: Facts, job: RunSpec) -> Iterator[Finding]:
             return
         if "undefined symbol" in failure:
             message += f" {torch_abi(facts)}"
-        yield Finding("flash-import", "error", message, install_flash(facts, rebuild=True))
+        elif "GLIBC_" in failure:
+            floor, glibc = data()["flash"]["prebuilt_glibc"], facts.tools.glibc
+            message += f" Its prebuilt wheels need glibc {floor}, and this system has {glibc}."
+        if not job.flash:
+            message += " The run stops if the model picks it, which it does where cuDNN's attention can't be used."
+        yield Finding("flash-import", "error" if job.flash else "warning", message, install_flash(facts, rebuild=True))
 
 
 def te_range(facts: Facts, job: RunSpec) -> Iterator[Finding]:
@@ -54,7 +59,9 @@ def te_range(facts: Facts, job: RunSpec) -> Iterator[Finding]:
             message += " TE counts a suffix as a later version."
         if not required:
             message += " This matters only to TE's own attention, not to its linear layers."
-        yield Finding("flash-version", severity, message, install_flash(facts, for_te=True))
+        # The installer has no flash-attn for a TE so old that it accepts none that the models here can use.
+        too_old = before(Specifier(bounds[1]).version, data()["flash"]["oldest"])
+        yield Finding("flash-version", severity, message, install_te(facts) if too_old else install_flash(facts))
 
 
 def _obstacle(facts: Facts, job: RunSpec) -> Finding | None:

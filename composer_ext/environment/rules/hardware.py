@@ -8,7 +8,7 @@ from packaging.version import Version
 from composer_ext.environment.compatibility import before, data, row_for, series
 from composer_ext.environment.facts import TE, Facts
 from composer_ext.environment.findings import Finding
-from composer_ext.environment.rules.fixes import cuda_major, install_torch, use_cudnn
+from composer_ext.environment.rules.fixes import cuda_major, install_torch, newest_stack, use_cudnn
 from composer_ext.environment.run_spec import RunSpec
 
 
@@ -39,12 +39,10 @@ def fp8_gpu(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     floor = needs.get("cuda") or (data()["cuda_for"]["fp8_on_ada"] if (8, 9) in facts.capabilities else None)
     if facts.on_gpu and floor and facts.torch.cuda and before(facts.torch.cuda, floor):
         message = f"torch is built for CUDA {facts.torch.cuda}, and the {job.recipe} recipe needs {floor} here."
-        # No torch that Composer accepts is built for CUDA 12.9.
-        fix = (
-            install_torch(facts, "cu128")
-            if before(floor, "12.9")
-            else f"Instead, {job.set_fp8('recipe', 'tensorwise')}."
-        )
+        if before(floor, "12.9"):
+            fix = install_torch(facts, "cu128")
+        else:
+            fix = f"Either {job.set_fp8('recipe', 'tensorwise')}, or: {newest_stack(te=job.needs(TE))}"
         yield Finding("cuda-version", "error", message, fix)
 
 
@@ -89,7 +87,7 @@ def duplicate_libraries(facts: Facts, job: RunSpec) -> Iterator[Finding]:
         return
     cudnn_folders = sorted({str(path.parent) for path in loaded if path.name.startswith("libcudnn")})
     if len(cudnn_folders) > 1:
-        keep = facts.tools.pip_cudnn
+        keep = facts.tools.wheel("cudnn")
         fix = f"Remove one, or make TE load torch's: {use_cudnn(keep)}" if keep else "Remove all but one."
         yield Finding("cuda-libraries", "warning", f"cuDNN is loaded from {' and '.join(cudnn_folders)}.", fix)
     runtimes = {path.name.partition(".so.")[2].partition(".")[0]: path for path in loaded if "cudart.so." in path.name}

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from composer_ext.environment.compatibility import before, data, row_for, series
+from composer_ext.environment.compatibility import before, data, fitting, row_for, series
 from composer_ext.environment.facts import FLASH, TE, Facts
 from composer_ext.environment.findings import Finding, Severity
-from composer_ext.environment.rules.fixes import install_torch, suggested
+from composer_ext.environment.rules.fixes import install_torch, newest_stack, suggested
 from composer_ext.environment.rules.flash import flash_in_use
 from composer_ext.environment.run_spec import FP8_KEY, RunSpec
+from composer_ext.errors import install_command
 
 
 def used(facts: Facts, job: RunSpec) -> set[str]:
@@ -36,16 +37,22 @@ def composer(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     version, torch_version = facts.version(name), facts.version("torch")
     if not version or before(version, suggested("mosaicml")):
         message = f"This package needs Composer {suggested('mosaicml')}, and {version or 'none'} is installed."
-        yield Finding("composer-version", "error", message, f"pip install mosaicml=={suggested('mosaicml')}")
-    for package in (name, "torchvision"):
-        pin = _requirement(facts, package, "torch")
-        if pin and torch_version and not pin.specifier.contains(torch_version.base_version):
-            message = f"{package} {facts.version(package)} asks for torch{pin.specifier}, and {torch_version} is here."
-            if package == "torchvision":
-                message += " Composer imports torchvision, which can then fail."
-            wanted = suggested("torch") if package == name else torch_version.base_version
-            fix = f"pip install torchvision torch=={wanted}"
-            yield Finding("composer-version", "warning", message, fix)
+        yield Finding("composer-version", "error", message, install_command())
+    # Composer's own pin on torch is not judged: the installer sets it aside, and we support what lies past it.
+    if torch_version and before(torch_version, suggested("torch")):
+        message = f"This package needs torch {suggested('torch')} or later, and {torch_version} is installed."
+        yield Finding("composer-version", "warning", message, install_torch(facts))
+    pin = _requirement(facts, "torchvision", "torch")
+    if (
+        pin
+        and torch_version
+        and not any(pin.specifier.contains(it) for it in (torch_version, torch_version.base_version))
+    ):
+        message = (
+            f"torchvision {facts.version('torchvision')} asks for torch{pin.specifier}, and {torch_version} is here. "
+            "Composer imports torchvision, which can then fail."
+        )
+        yield Finding("composer-version", "warning", message, f"pip uninstall -y torchvision && {install_command()}")
 
 
 def triton(facts: Facts, job: RunSpec) -> Iterator[Finding]:
@@ -77,14 +84,14 @@ def torchao(facts: Facts, job: RunSpec) -> Iterator[Finding]:
         return
     version, torch_version, known = facts.version("torchao"), facts.version("torch"), data()["torchao"]
     copies = known["weight_copies"]
-    fitting = row_for(known["for_torch_since"], torch_version or suggested("torch"))
+    works = row_for(known["for_torch_since"], torch_version or suggested("torch"))
     old_torch = not torch_version or before(torch_version, copies["torch_below"])
-    wanted = f"torchao=={copies['suggested']}" if old_torch else f"torchao{fitting}"
+    wanted = fitting("torchao", torch_version or suggested("torch"))
     fix = f"pip install --force-reinstall --no-deps {shlex.quote(wanted)}"
     if failure := _fault(facts, "torchao"):
         yield Finding("torchao-import", "error", failure, fix)
-    elif version and not SpecifierSet(fitting).contains(version.base_version):
-        message = f"torch {torch_version} is known to work with torchao{fitting}, and {version} is installed."
+    elif version and not SpecifierSet(works).contains(version.base_version):
+        message = f"torch {torch_version} is known to work with torchao{works}, and {version} is installed."
         yield Finding("torchao-version", "warning", message, fix)
     elif version and old_torch and job.uses_inductor and not before(version, copies["torchao_since"]):
         message = (
@@ -94,10 +101,20 @@ def torchao(facts: Facts, job: RunSpec) -> Iterator[Finding]:
         yield Finding("torchao-version", "warning", message, fix)
 
 
+def torchao_recipe(facts: Facts, job: RunSpec) -> Iterator[Finding]:
+    """Only the real kernels need a late release."""
+    first, version = data()["recipes"][job.recipe].get("torchao"), facts.version("torchao")
+    if job.needs("torchao") and job.needs_fp8_gpu and first and version and before(version, first):
+        wanted = Requirement(fitting("torchao", facts.version("torch")))
+        fix = f"pip install --no-deps torchao=={first}" if wanted.specifier.contains(first) else newest_stack()
+        message = f"The {job.recipe} recipe needs torchao {first} on a GPU, and {version} is installed."
+        yield Finding("torchao-version", "error", message, fix)
+
+
 def newer_releases(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     for name, newest in data()["newest"].items():
         version = facts.version(name)
-        if version and name in {"mosaicml", *used(facts, job)} and series(version) > series(newest):
+        if version and name in {"mosaicml", *used(facts, job), *job.libraries} and series(version) > series(newest):
             message = f"{name} {version} is newer than the checker's data, which ends at {newest}."
             yield Finding("newer-release", "warning", message, "Try it first: composer-ext check YAML --probe")
 

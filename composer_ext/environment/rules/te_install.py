@@ -1,15 +1,17 @@
 """Rules on how Transformer Engine (TE) is installed: a meta package, a core for one CUDA major, a torch extension."""
 
 import re
+import shlex
 from collections.abc import Iterator
 
 from packaging.version import Version
 
-from composer_ext.environment.compatibility import before, data, series
+from composer_ext.environment.compatibility import before, data
 from composer_ext.environment.facts import FLASH, TE, Facts
 from composer_ext.environment.findings import Finding
 from composer_ext.environment.rules import fixes
 from composer_ext.environment.run_spec import RunSpec
+from composer_ext.environment.toolchain import obstacles
 
 _NEEDS_DRIVER = re.compile(r"0 active drivers|libcuda\.so|no NVIDIA driver|libnvidia-ml")
 
@@ -24,7 +26,7 @@ def installation(facts: Facts, job: RunSpec) -> Iterator[Finding]:
         # A fault in the packages is the cause of the failed import, and says more.
         faults = [*_packages(facts), *_cuda_major(facts)] or list(_import(facts))
     yield from faults
-    if facts.on_gpu and any("pip install" in fault.fix for fault in faults):
+    if facts.on_gpu and any(fault.fix == fixes.install_te(facts) for fault in faults):
         yield from _can_install(facts)
 
 
@@ -90,8 +92,14 @@ def _import(facts: Facts) -> Iterator[Finding]:
         message += f" TE imports {FLASH}, which is the broken one."
         fix = fixes.install_flash(facts, rebuild=True)
     elif re.search(r"libcudnn\S*: (cannot open|undefined symbol)|cudnn shared object not found", failure):
-        folder = facts.tools.pip_cudnn
+        folder = facts.tools.wheel("cudnn")
         fix = fixes.use_cudnn(folder) if folder else f"pip install nvidia-cudnn-cu{fixes.cuda_major(facts)}"
+    elif "cudart shared object not found" in failure and (nvrtc := facts.tools.wheel("cuda_nvrtc")):
+        # TE looks for that wheel under a wrong name, but only when it has found no NVRTC outside the wheels.
+        message += " With no CUDA toolkit, TE does not find the runtime in CUDA 12's wheels. A reinstall won't help."
+        fix = f"export NVRTC_HOME={shlex.quote(nvrtc)}"
+    elif re.search(r"undefined symbol: cublas", failure):
+        message += " Its core needs a later cuBLAS than torch loads."
     elif "undefined symbol" in failure:
         message += f" {fixes.torch_abi(facts)}"
     yield Finding("te-import", "error", message, fix)
@@ -103,17 +111,8 @@ def _can_install(facts: Facts) -> Iterator[Finding]:
     if tools.glibc and before(tools.glibc, glibc):
         message = f"TE's core wheel needs glibc {glibc}, and this system has {tools.glibc}."
         yield Finding("te-glibc", "warning", message, "Use a newer system image, or build TE from source.")
-    toolkit = f"Install or load the CUDA {cuda or '12'} toolkit, then: export CUDA_HOME=/path/to/it"
-    if not tools.nvcc:
-        yield Finding("te-build-tools", "warning", "TE's install compiles an extension, and nvcc is absent.", toolkit)
-    elif cuda and series(tools.nvcc)[0] != series(cuda)[0]:
-        message = f"TE's install would compile with nvcc {tools.nvcc}, and torch is built for CUDA {cuda}."
-        yield Finding("te-build-tools", "warning", message, toolkit)
-    if not tools.compiler:
-        yield Finding("te-build-tools", "warning", "TE's install needs a C++ compiler.", "apt-get install g++")
-    if not tools.cudnn_header:
-        fix = fixes.use_cudnn(tools.pip_cudnn or "/path/to/cudnn")
-        yield Finding("te-build-tools", "warning", "TE's install would not find cudnn.h.", fix)
+    for obstacle, fix in obstacles(tools, cuda):
+        yield Finding("te-build-tools", "warning", f"TE's install compiles an extension. {obstacle}", fix)
 
 
 def _cores(facts: Facts) -> list[str]:

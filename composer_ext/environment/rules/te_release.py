@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from packaging.version import Version
 
-from composer_ext.environment.compatibility import before, data, row_for
+from composer_ext.environment.compatibility import before, cublas_13, data, lacks_cublas_symbol, row_for
 from composer_ext.environment.facts import TE, Facts
 from composer_ext.environment.findings import Finding
 from composer_ext.environment.rules.fixes import install_te, install_torch
@@ -56,6 +56,17 @@ def cuda_libraries(facts: Facts, job: RunSpec) -> Iterator[Finding]:
             yield Finding("cudnn-version", "warning", f"{message} Its linear layers may work.", install_torch(facts))
         elif TE not in facts.imports or facts.failure(TE):  # Else TE found a newer cuDNN of its own.
             yield Finding("cudnn-version", "error", message, install_te(facts))
-    if facts.packages[TE].pure_python and not before(te, "2.0") and before(te, "2.6") and before(cuda, "12.8"):
+
+
+def cublas(facts: Facts, job: RunSpec) -> Iterator[Finding]:
+    """A source build is linked against the cuBLAS that is there."""
+    te, cuda = te_in_use(facts, job), facts.torch.cuda
+    if not te or not cuda or not facts.packages[TE].pure_python:
+        return
+    if lacks_cublas_symbol(te, present := cublas_13(facts.versions, cuda)):
+        symbol = data()["te"]["cublas_gap"]["symbol"]
+        message = f"TE {te}'s core refers to {symbol}, which cuBLAS {present} lacks. A call to it ends the process."
+        yield Finding("te-cublas", "warning", message, install_te(facts))
+    if not before(te, "2.0") and before(te, "2.6") and before(cuda, "12.8"):
         message = f"TE {te}'s wheel assumes a newer cuBLAS than CUDA {cuda} may have: the first matmul can fail."
         yield Finding("te-cublas", "warning", message, f"Try it with `--probe`, or: {install_te(facts)}")

@@ -1,4 +1,4 @@
-"""The check that the train command makes before it imports Composer."""
+"""The check that the train command makes before it trains. Most of it comes before Composer's import."""
 
 import shlex
 from collections.abc import Sequence
@@ -14,7 +14,8 @@ from composer_ext.environment.rules import judge, judge_backend
 from composer_ext.environment.run_spec import FP8_KEY, RunSpec
 from composer_ext.environment.verdict import Verdict
 from composer_ext.train.config.run import RunConfig
-from composer_ext.train.preflight.examine import examine_config
+from composer_ext.train.preflight.examine import examine_config, is_buildable
+from composer_ext.train.preflight.startup import start_here
 
 
 def yaml_waivers(config: RunConfig) -> frozenset[str]:
@@ -31,17 +32,24 @@ def preflight(config: RunConfig, path: str | Path, overrides: Sequence[str] = ()
         if options.fp8.abilities.package != TE or options.fp8.fallback:
             _hide_if_broken(with_imports(collect(), [TE]))
         return
-    verdict = examine_config(config, collect(), yaml_waivers(config))
-    arguments = [str(path), *overrides]
-    if stopping := errors(verdict.findings):
-        raise as_error(PROBLEM, with_yaml(stopping, arguments), _way_out(verdict, arguments))
-    # fp8_ckpt says the rest itself, once the ranks can agree on it.
+    waive, arguments = yaml_waivers(config), [str(path), *overrides]
+    verdict = examine_config(config, collect(), waive)
+    _stop_on_errors(verdict, arguments)
     uses_te = verdict.job.needs(TE)
+    if not uses_te:
+        _hide_if_broken(verdict.facts)
+    # In this process, which imports it all next: a child would double the wait.
+    verdict = examine_config(config, verdict.facts, waive, start_here(config if is_buildable(config) else None))
+    _stop_on_errors(verdict, arguments)
+    # fp8_ckpt says the rest itself, once the ranks can agree on it.
     seen_later = verdict.facts if uses_te else replace(verdict.facts, imports={})
     later = judge(seen_later, RunSpec(verdict.job.options, layers=verdict.job.layers)) if options else []
     announce(found for found in verdict.findings if found not in later and found.id not in ("fallback", "config"))
-    if not uses_te:
-        _hide_if_broken(verdict.facts)
+
+
+def _stop_on_errors(verdict: Verdict, arguments: list[str]) -> None:
+    if stopping := errors(verdict.findings):
+        raise as_error(PROBLEM, with_yaml(stopping, arguments), _way_out(verdict, arguments))
 
 
 def _hide_if_broken(facts: Facts) -> None:
