@@ -31,7 +31,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from composer_ext.train.models.loss import fused_cross_entropy, plain_cross_entropy
-from composer_ext.train.models.loss_kernel import LogitShape, softmax_pass
+from composer_ext.train.models.loss_kernel import LogitShape, softmax_pass, summed_losses
 
 MOST_BYTES = 10
 # Tokens of a microbatch, width, vocabulary, and what is done to the logits.
@@ -128,7 +128,9 @@ class Traffic(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs or {}))
         kind = operation.overloadpacket
-        if kind is torch.ops.composer_ext.softmax_pass:
+        if kind is torch.ops.composer_ext.chunk_loss:
+            with self:  # The operation's own steps round the kernel.
+                summed_losses(lambda logits, targets, *_: logits.new_empty(targets.shape).float(), *args)
             self.kernel_calls[*args[0].shape, LogitShape(*args[2:4])] += 1
         elif kind in (aten.gather, aten.nll_loss_forward):
             self.eager += 32 * len(args[0])  # One sector for each row.

@@ -93,7 +93,8 @@ class Choice(NamedTuple):
 def choose(asked: str, needs: Needs, machine: Machine) -> Choice:
     order = _ORDERS[asked]
     obstacles = {kernel: next(_obstacles(kernel, needs, machine), None) for kernel in order}
-    kernel = next((kernel for kernel in order if not obstacles[kernel]), "sdpa")
+    possible = [kernel for kernel in order if not obstacles[kernel]]
+    kernel: Kernel = possible[0] if possible else "sdpa"
     if asked == "torch":
         return Choice(kernel, "as asked")
     if machine.generation is None:
@@ -210,6 +211,7 @@ def mpt_needs(config: MPTConfig) -> Needs:
 
 def attention_variants(model_config: MPTConfig | HFConfig) -> dict[str, tuple[str, ...]]:
     """The name of each attention that can run this model on this machine, and the overrides that select it."""
+    overrides: dict[str, tuple[str, ...]]
     if isinstance(model_config, MPTConfig):
         needs = mpt_needs(model_config)
         overrides = {asked: (f"model.attn_config.attn_impl={asked}",) for asked in _ORDERS}

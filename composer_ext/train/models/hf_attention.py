@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig
+from transformers.masking_utils import sdpa_mask
 
 from composer_ext.compat.hf import queries_of_mask
 from composer_ext.train.config.model import HFConfig
@@ -74,7 +75,7 @@ def _mask(full: Kernel, windowed: Kernel, **arguments: Any) -> AttentionInputs:
     # transformers forbids the skip when it has added anything to the causal or sliding mask.
     if not (arguments["allow_is_causal_skip"] and unpadded and length == arguments["kv_length"]):
         never_skipped = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        return AttentionInputs(bias=AttentionMaskInterface()["sdpa"](**arguments | never_skipped))
+        return AttentionInputs(bias=sdpa_mask(**arguments | never_skipped))
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else arguments["dtype"]
     if size is None or length <= size:
         return AttentionInputs(kernel_for(full, device, dtype, length))

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from composer_ext.train.models.loss_kernel import IGNORED, LogitShape, summed_losses
+from composer_ext.train.models.loss_kernel import IGNORED, LogitShape, chunk_loss
 
 # Each chunk's matmuls read the weight and its gradient once more, which fewer rows than these can't hide.
 _FEWEST_ROWS, _MOST_ROWS = 2048, 8192
@@ -84,7 +84,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
             states = hidden[start : start + rows]
             logits = functional.linear(states, weight, bias)
             # Not in place: with `+=`, torch 2.11 compiles this function to zero gradients.
-            total = total + summed_losses(logits, targets[start : start + rows], shape, to_gradient=any(wanted))
+            total = total + chunk_loss(logits, targets[start : start + rows], shape.scale, shape.cap, any(wanted))
             if d_hidden is not None:
                 d_hidden[start : start + rows] = logits @ weight
             if d_weight is not None:

@@ -2,10 +2,11 @@
 
 The maths is plain torch. On a GPU, inductor makes one kernel of it, which keeps every fp32 value in registers.
 It is a custom operation, so that a trace, be it the planner's or a whole-model compile, sees what that kernel
-allocates: a number for each row.
+allocates: nothing of the logits' size.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -73,20 +74,27 @@ class CompiledPass:
         return eager_pass(logits, targets, scale, cap, to_gradient)
 
 
-_softmax_pass = torch.library.custom_op("composer_ext::softmax_pass", eager_pass, mutates_args=("logits",))
-_softmax_pass.register_kernel("cuda", CompiledPass().__call__)
-
-
-@_softmax_pass.register_fake
-def _(logits: Tensor, targets: Tensor, scale: float, cap: float | None, to_gradient: bool) -> Tensor:
-    return logits.new_empty(targets.shape, dtype=torch.promote_types(logits.dtype, torch.float32))
-
-
-def summed_losses(logits: Tensor, targets: Tensor, shape: LogitShape, *, to_gradient: bool) -> Tensor:
-    """The loss of [rows, vocabulary] logits, which are overwritten if `to_gradient`."""
+def summed_losses(
+    run_pass: Callable[..., Tensor], logits: Tensor, targets: Tensor, scale: float, cap: float | None, to_gradient: bool
+) -> Tensor:
     targets = targets[:, None]
     counted = targets != IGNORED
-    # Read before the kernel, which can work in place only if it reads each logit where it writes it.
+    # Read before the kernel, which can work in place only if it reads each logit where it writes it. And read inside
+    # the operation: compiling a whole model, torch 2.7 would move this after it, and so read the gradient.
     picked = logits.gather(1, targets.where(counted, 0))
-    normalisers = _softmax_pass(logits, targets, shape.scale, shape.cap, to_gradient)
-    return (normalisers - shape.apply(picked.to(normalisers.dtype))).where(counted, 0).sum()
+    normalisers = run_pass(logits, targets, scale, cap, to_gradient)
+    return (normalisers - LogitShape(scale, cap).apply(picked.to(normalisers.dtype))).where(counted, 0).sum()
+
+
+@torch.library.custom_op("composer_ext::chunk_loss", mutates_args=("logits",))
+def chunk_loss(logits: Tensor, targets: Tensor, scale: float, cap: float | None, to_gradient: bool) -> Tensor:
+    """The summed loss of [rows, vocabulary] logits, which become their gradient if asked."""
+    return summed_losses(eager_pass, logits, targets, scale, cap, to_gradient)
+
+
+chunk_loss.register_kernel("cuda", partial(summed_losses, CompiledPass()))
+
+
+@chunk_loss.register_fake
+def _(logits: Tensor, targets: Tensor, scale: float, cap: float | None, to_gradient: bool) -> Tensor:
+    return logits.new_empty((), dtype=torch.promote_types(logits.dtype, torch.float32))

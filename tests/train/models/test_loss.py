@@ -1,5 +1,4 @@
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -116,9 +115,10 @@ def test_a_second_backward_is_an_error_not_a_wrong_gradient():
         loss.backward()
 
 
+@pytest.mark.gpu  # A CPU would not round it either way.
 def test_the_factor_is_not_rounded_to_the_gradients_type():
     tensors, targets = problem(500, vocabulary=200)
-    rounded = [tensor.detach().bfloat16().requires_grad_() for tensor in tensors]
+    rounded, targets = [tensor.detach().cuda().bfloat16().requires_grad_() for tensor in tensors], targets.cuda()
     factor = 1 + 2**-8.1  # 1 in bf16
     plain, scaled = (results(fused_cross_entropy, rounded, targets, factor=f)[2].double().norm() for f in (1.0, factor))
     assert scaled / plain > 1 + 2**-10
@@ -132,8 +132,8 @@ def test_a_target_outside_the_vocabulary_is_an_error():
 
 
 def test_the_operation_declares_what_it_does():
-    arguments = (torch.randn(5, 9), torch.tensor([[1], [-100], [8], [0], [3]]), 0.5, 2.0, True)
-    torch.library.opcheck(torch.ops.composer_ext.softmax_pass, arguments, test_utils=("test_schema", "test_faketensor"))
+    arguments = (torch.randn(5, 9), torch.tensor([1, -100, 8, 0, 3]), 0.5, 2.0, True)
+    torch.library.opcheck(loss_kernel.chunk_loss, arguments, test_utils=("test_schema", "test_faketensor"))
 
 
 def assert_same_as_eager(compiled, device="cpu", dtype=torch.float32, rows=(50,)):
@@ -158,25 +158,22 @@ def test_without_a_compiler_it_warns_once_and_gives_the_same(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::composer_ext.errors.ComposerExtWarning")
-def test_inductor_compiles_it_inside_the_operation_under_a_whole_model_compile():
-    tensors, targets = problem(300, vocabulary=1003)
-    shape, operation = (
-        LogitShape(0.3, 2.0),
-        torch.library.custom_op("tests::softmax_pass", eager_pass, mutates_args=("logits",)),
-    )
-    operation.register_kernel("cpu", CompiledPass().__call__)
-    operation.register_fake(lambda logits, targets, *rest: logits.new_empty(targets.shape))
-    with mock.patch.object(loss_kernel, "_softmax_pass", operation), mock.patch.object(loss_kernel, "eager_pass", None):
-        for loss in (fused_cross_entropy, torch.compile(fused_cross_entropy, fullgraph=True)):
-            assert max(errors(results(loss, tensors, targets, shape), results(unfused, tensors, targets, shape))) < 1e-5
+def test_inductor_compiles_it_inside_the_operation_under_a_whole_model_compile(monkeypatch):
+    monkeypatch.setattr(loss_kernel, "eager_pass", CompiledPass())  # So the CPU runs what a GPU runs.
+    (tensors, targets), shape = problem(700, vocabulary=1003), LogitShape(0.3, 2.0)
+    for loss in (fused_cross_entropy, torch.compile(fused_cross_entropy, fullgraph=True)):
+        assert max(errors(results(loss, tensors, targets, shape), results(unfused, tensors, targets, shape))) < 1e-5
+    # In bf16, the weight's gradient is summed in two types.
+    actual = results(loss, tensors, targets, shape, dtype=torch.bfloat16)
+    assert max(errors(actual, results(unfused, tensors, targets, shape))) < 0.02
 
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error::composer_ext.errors.ComposerExtWarning")
 def test_the_gpus_kernel_is_the_same_and_allocates_no_logits():
-    assert_same_as_eager(torch.ops.composer_ext.softmax_pass, "cuda", torch.bfloat16, rows=(2048, 77, 1))
-    logits, targets = torch.randn(2048, 50368, device="cuda").bfloat16(), torch.zeros(2048, 1, device="cuda").long()
-    torch.ops.composer_ext.softmax_pass(logits, targets, 1.0, None, True)  # Compiling and tuning take copies.
+    assert_same_as_eager(CompiledPass(), "cuda", torch.bfloat16, rows=(2048, 77, 1))
+    logits, targets = torch.randn(2048, 50368, device="cuda").bfloat16(), torch.zeros(2048, device="cuda").long()
+    loss_kernel.chunk_loss(logits, targets, 1.0, None, True)  # Compiling and tuning take copies.
     torch.cuda.reset_peak_memory_stats()
-    torch.ops.composer_ext.softmax_pass(logits, targets, 1.0, None, True)
+    loss_kernel.chunk_loss(logits, targets, 1.0, None, True)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < logits.nbytes / 100
