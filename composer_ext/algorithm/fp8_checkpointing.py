@@ -17,6 +17,7 @@ from composer_ext.algorithm.composer_settings import (
 from composer_ext.algorithm.toggle import Toggle
 from composer_ext.console import notice, table
 from composer_ext.core.fp8.convert import load_backend
+from composer_ext.core.fusion.compile_around import compiled_where_it_pays
 from composer_ext.core.inherit import inherit
 from composer_ext.core.options import Options
 from composer_ext.core.transform import Applied, compare_fused_blocks, transform
@@ -102,14 +103,18 @@ class FP8Checkpointing(Algorithm):
         precision_config = take_precision_config(state)
         around = {"fsdp_config": take_fsdp_settings(state), "precision_config": precision_config}
         options = inherit(self._given.given(), around)
-        options = admit(options, "cuda" if state.device.name == "gpu" else "cpu", state.model)
+        device = state.device.tensor_to_device(torch.empty(0)).device
+        options = admit(options, "cuda" if device.type == "cuda" else "cpu", state.model)
+        # In a Trainer of the user's own, batches may change shape, and each shape would compile anew.
+        if self._context and device.type == "cuda":
+            options = _compiled_if_possible(options, state.model)
         if precision_config and options.fp8.recipe != "delayed":
             warn(
                 "`precision_config` has no effect: it belongs to TE's delayed recipe, which this run does not use.",
                 id="precision-config-unused",
             )
         backend = load_backend(options, precision_config)
-        compare_fused_blocks(state.model, options, backend, state.device.tensor_to_device(torch.empty(0)).device)
+        compare_fused_blocks(state.model, options, backend, device)
         if options.budget is not None:
             from composer_ext.algorithm.budget import Budget  # The planner leans on private names of torch.
 
@@ -212,3 +217,13 @@ class FP8Checkpointing(Algorithm):
                 f"This run resumes with other numerics than its checkpoint had: {'; '.join(changes)}.",
                 id="numerics-changed",
             )
+
+
+def _compiled_if_possible(options: Options, model: nn.Module) -> Options:
+    if (compiled := compiled_where_it_pays(options, model)) is options:
+        return options
+    try:
+        return admit(compiled, "cuda", model)
+    except ComposerExtError as error:
+        warn(f"The blocks are not compiled, and so run slower. {error.cause} {error.fix}", id="not-compiled")
+        return options

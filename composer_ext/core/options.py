@@ -167,7 +167,7 @@ class Options(Section):
     fp8: FP8Options = FP8Options()
     checkpoint: CheckpointOptions = CheckpointOptions()
     compile: Annotated[Literal["auto"] | bool | dict[str, Any], BeforeValidator(_compile)] = "auto"
-    """Compile each block: auto (on for torchao, else off), true, false, or torch.compile's keywords."""
+    """Compile each block: auto (with torchao, and with TE where it pays), true, false, or torch.compile's keywords."""
     blocks: str | None = None
     """Class name of the repeated block; found when null."""
     fsdp_units: Names | None = None

@@ -7,6 +7,7 @@ import torch
 
 from composer_ext.console import notice
 from composer_ext.core.fp8.abilities import BACKENDS
+from composer_ext.core.fusion.compile_around import compiled_where_it_pays
 from composer_ext.core.options import Options
 from composer_ext.core.sizes import format_size, parse_size
 from composer_ext.environment.gpus import GPU, find_gpu, match_gpu
@@ -53,6 +54,8 @@ def prepare(config: RunConfig, request: PlanRequest) -> tuple[Planner, int]:
 
     # Stand-ins: the tokenizer would have to be downloaded, and only says where documents end.
     model = build_model(config.model, meta=True, weights=False, eos_token_id=0)
+    if gpu:
+        options = compiled_where_it_pays(options, model)
     optimizer = build_optimizer(config.optimizer, model)
 
     @cache

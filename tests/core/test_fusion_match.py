@@ -5,7 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from composer_ext.core.fusion.compile_around import compiled_where_it_pays
 from composer_ext.core.fusion.match import match_blocks
+from composer_ext.core.options import Options
+from tests.awkward import llama
+from tests.tiny import Tiny
 
 
 class FeedForward(nn.Module):
@@ -111,3 +115,18 @@ def test_the_blocks_own_hooks_do_not_run():
     block = Block(swiglu)
     block.ffn.register_forward_hook(lambda *_: 1 / 0)
     assert matches(block)[0].fusions
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "compiled"),
+    [
+        (llama, {}, True),
+        (Tiny, {}, False),
+        (llama, {"compile": False}, False),
+        (llama, {"fp8": {"fuse": False}}, False),
+        (llama, {"checkpoint": {"keep": "attention"}}, False),
+        (llama, {"fsdp_units": ["mlp"]}, False),
+    ],
+)
+def test_auto_compiles_rotary_blocks_unless_a_given_setting_rules_it_out(model, settings, compiled):
+    assert (compiled_where_it_pays(Options(**settings), model()).compile_keywords is not None) == compiled

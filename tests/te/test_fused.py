@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from composer import Callback
+from safetensors.torch import load_file, save_model
 from torch import nn
 
 from composer_ext.compat.te import MLP_RECOMPUTES_ITSELF
@@ -65,6 +66,12 @@ def loss_of(model):
 
 def gradients(model):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def move_apart(model):
+    """As FSDP has the weights."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
 
 
 def worst_gap(actual, expected):
@@ -136,6 +143,7 @@ def test_a_block_that_comes_to_save_a_tensor_after_its_feed_forward_is_still_exa
 def test_joined_weights_take_no_memory_between_forward_and_backward_or_after(targets, monkeypatch):
     model, joined, cat = hugging_face("llama"), [], torch.cat
     applied = prepared(model, targets=targets)
+    move_apart(model)
 
     def spy(tensors, *args, **kwargs):
         result = cat(tensors, *args, **kwargs)
@@ -148,6 +156,27 @@ def test_joined_weights_take_no_memory_between_forward_and_backward_or_after(tar
     assert [matrix.untyped_storage().nbytes() for matrix in joined] == [0, 0]
     loss.backward()
     assert [matrix.untyped_storage().nbytes() for matrix in joined] == [0, 0]
+
+
+def test_unsharded_weights_are_joined_with_no_copy_and_are_still_saved_as_separate_tensors(monkeypatch, tmp_path):
+    def run(apart):
+        torch.manual_seed(0)
+        model, copies, cat = hugging_face("llama"), [], torch.cat
+        applied = prepared(model)
+        if apart:
+            move_apart(model)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "cat", lambda parts, *a, **k: copies.append(type(parts[0])) or cat(parts, *a, **k))
+            for _ in range(2):
+                applied.forward_backward(partial(loss_of, model))
+                optimizer.step()
+        save_model(model, tmp_path / "saved")
+        return load_file(tmp_path / "saved"), copies.count(nn.Parameter)
+
+    (expected, copies), (actual, none) = run(apart=True), run(apart=False)
+    assert_identical(actual, expected)
+    assert copies > none == 0
 
 
 def test_a_kernel_that_computes_something_else_leaves_the_block_unfused(monkeypatch, capsys):

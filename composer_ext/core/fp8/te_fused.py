@@ -13,7 +13,7 @@ from composer_ext.compat import te as compat
 from composer_ext.compat.fusion import in_backward
 from composer_ext.core.fp8.backend import Recompute, bias_of
 from composer_ext.core.fp8.te_delayed import DelayedScaling
-from composer_ext.core.fusion.joined import Joined
+from composer_ext.core.fusion.joined import Adjacent, Joined
 from composer_ext.core.fusion.spec import Fusion
 from composer_ext.core.options import FP8Options
 
@@ -35,6 +35,7 @@ class TEFusedLayer:
         # The layers that make up each matmul.
         self._matmuls = [projections, layers[-1:]] if fusion.feed_forward else [projections]
         self._module = _build(fusion, self._matmuls)
+        self._adjacent = Adjacent([layer.weight for layer in projections])
         self._zeros: Tensor | None = None
         self._delayed = backend.delayed if backend else None
         if self._delayed:
@@ -55,7 +56,7 @@ class TEFusedLayer:
 
     def run(self, x: Tensor, norm: Sequence[Any], recompute: Recompute) -> Tensor:
         module, backend = self._module, self._backend
-        weight = Joined([layer.weight for layer in self._matmuls[0]])
+        weight = Joined([layer.weight for layer in self._matmuls[0]], self._adjacent)
         if self._fusion.feed_forward:
             lent = {"fc1_weight": weight.tensor, "fc1_bias": self._bias(0), "checkpoint": recompute == "itself"}
             lent |= {"fc2_weight": self._matmuls[1][0].weight, "fc2_bias": self._bias(1)}
