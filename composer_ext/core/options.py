@@ -82,7 +82,7 @@ class FP8Options(Section):
     fallback: Backend | None = None
     """A backend to use, with a warning, where this machine can't run `backend`."""
     recipe: Annotated[Recipe, any_case(*get_args(Recipe))] = "tensorwise"
-    """How values are scaled. `rowwise` is for torchao and emulated; `delayed`, `blockwise` and `mxfp8` for te."""
+    """How values are scaled. `rowwise` is for torchao and emulated; `delayed` and `blockwise` for te."""
     exclude: Names = Field(default_factory=list)
     """Globs on the names of modules to leave out of FP8."""
     bf16_blocks: BlockSelector = "none"

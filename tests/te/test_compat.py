@@ -36,7 +36,7 @@ def test_scales_are_made_and_updated(layer):
     assert states["backward"].scale[0] != 1
 
 
-def test_a_checkpoint_queues_the_scales_and_a_failed_recompute_is_undone(layer):
+def test_a_checkpoint_queues_the_scales_and_its_recompute_sets_the_newer_ones_aside(layer):
     seen, opened = [], compat.checkpoints_opened()
 
     def function(x):
@@ -50,11 +50,6 @@ def test_a_checkpoint_queues_the_scales_and_a_failed_recompute_is_undone(layer):
     assert seen == [(True, False, True), (True, True, compat.RECOMPUTES_IN_AUTOCAST)]
     assert not compat.recompute_queue(layer) and CALLS["fp8_gemm"] == 4
 
-    scale = compat.scale_states(layer)["forward"].scale
-    scale.fill_(-1)
-    compat.restore_scales_set_aside(layer)
-    assert (scale > 0).all()
+    keys = set(layer.fp8_meta)
     compat.forget_scales_set_aside(layer)
-    scale.fill_(-1)
-    compat.restore_scales_set_aside(layer)
-    assert (scale == -1).all()
+    assert len(layer.fp8_meta) == len(keys) - 1

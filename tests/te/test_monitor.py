@@ -1,10 +1,12 @@
 from functools import partial
 
 import pytest
+import torch
 from composer import Callback
 from composer.loggers import InMemoryLogger
 
 from composer_ext import FP8Monitor
+from composer_ext.core.fp8.range_loss import count_lost
 from tests.te.test_fused import loss_of, prepared
 from tests.tiny import Tiny, algorithm, assert_identical, train
 
@@ -45,3 +47,10 @@ def test_a_fused_feed_forward_is_shown_the_tensors_that_plain_torch_has(recipe, 
     for (name, role), values in expected.items():
         actual = seen[model.model.blocks[1].ffn.get_submodule(name), role]
         assert (actual - values).norm() < 0.2 * values.norm(), (name, role)
+
+
+def test_a_blockwise_weight_has_one_scale_for_each_square_tile():
+    weight = torch.ones(256, 128)
+    weight[0, 0] = 1e9
+    flushed = [count_lost(weight, "blockwise", torch.float8_e4m3fn, None, is_weight)[0] for is_weight in (True, False)]
+    assert flushed == [128 * 128 - 1, 127]

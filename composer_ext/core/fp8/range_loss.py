@@ -16,11 +16,15 @@ _VALUES_A_SCALE = {"blockwise": 128, "mxfp8": 32}
 
 
 @torch.no_grad()
-def count_lost(values: Tensor, recipe: str, dtype: torch.dtype, stored_scale: Tensor | None) -> Tensor:
+def count_lost(
+    values: Tensor, recipe: str, dtype: torch.dtype, stored_scale: Tensor | None, is_weight: bool = False
+) -> Tensor:
     """How many values are flushed to zero, how many are clipped, and how many there are."""
     limits = torch.finfo(dtype)
     sizes = values.detach().reshape(-1, values.shape[-1]).abs().float()
-    if group := _VALUES_A_SCALE.get(recipe):
+    if recipe == "blockwise" and is_weight:  # A weight has one scale for each square tile.
+        sizes = sizes.unflatten(0, (-1, 128)).unflatten(2, (-1, 128)).transpose(1, 2).reshape(-1, 128 * 128)
+    elif group := _VALUES_A_SCALE.get(recipe):
         sizes = F.pad(sizes, (0, -sizes.shape[1] % group)).reshape(-1, group)
     if stored_scale is not None:
         scale = stored_scale.to(sizes.device)
@@ -76,5 +80,6 @@ class RangeObserver:
             return
         self._seen.add((index, role))
         backend = self._backend
-        counts = count_lost(values, backend.options.recipe, backend.format_of(role), backend.stored_scale(layer, role))
+        scale = backend.stored_scale(layer, role)
+        counts = count_lost(values, backend.options.recipe, backend.format_of(role), scale, role == "weight")
         self.counts[index, ROLES.index(role)] = counts

@@ -47,12 +47,12 @@ def block_kind(block: nn.Module, index: int) -> Hashable:
     def setting(key: str, value: Any) -> Hashable:
         if isinstance(value, int | float | str | None):
             return None if key.endswith(("_idx", "_index", "_id")) and value == index else value
-        return value if callable(value) and isinstance(value, Hashable) else type(value)
+        return id(value) if callable(value) else type(value).__name__
 
     return tuple(
         (
             name,
-            type(module),
+            id(type(module)),
             *((key, parameter.shape) for key, parameter in module.named_parameters(recurse=False)),
             *((key, setting(key, value)) for key, value in vars(module).items() if key != "training"),
         )
