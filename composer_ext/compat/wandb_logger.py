@@ -16,10 +16,10 @@ class WandBLogger(loggers.WandBLogger):
         if not self._rank_zero_only:
             keywords.setdefault("group", keywords["name"])
             keywords["name"] = f"{keywords['name']}-rank{dist.get_global_rank()}"
-        owner = None
         if self._enabled:
             run = wandb.init(**keywords)
-            self.run_dir, self.run_url, owner = run.dir, run.url, (str(run.entity), str(run.project))
+            self.run_dir, self.run_url = run.dir, run.url
+            self.entity, self.project = str(run.entity), str(run.project)
             atexit.register(self._set_is_in_atexit)
         # Every rank needs these to download a checkpoint.
-        self.entity, self.project = dist.all_gather_object(owner)[0]
+        self.entity, self.project = dist.all_gather_object((self.entity, self.project))[0]
