@@ -74,7 +74,7 @@ def _mask(full: Kernel, windowed: Kernel, **arguments: Any) -> AttentionInputs:
     unpadded = padding is None or padding.stride() == (0, 0)
     # transformers forbids the skip when it has added anything to the causal or sliding mask.
     if not (arguments["allow_is_causal_skip"] and unpadded and length == arguments["kv_length"]):
-        never_skipped = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        never_skipped: dict[str, Any] = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         return AttentionInputs(bias=sdpa_mask(**arguments | never_skipped))
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else arguments["dtype"]
     if size is None or length <= size:
