@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -128,7 +128,7 @@ class PlainBlock(nn.Module):
         x = x + self.out(attend(query, key, value))
         normed = self.norm_2(x)
         if self.gate is None:
-            return x + self.down(functional.gelu(self.up(normed)))
+            return x + self.down(functional.gelu(self.up(normed), approximate="tanh"))
         return x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
 
     def _rotated(self, x: Tensor) -> Tensor:
@@ -137,13 +137,14 @@ class PlainBlock(nn.Module):
         return torch.cat([first * self.cos - second * self.sin, second * self.cos + first * self.sin], -1).to(x.dtype)
 
 
-def as_torchtitan_builds(block: nn.Module, recipe: str, checkpointed: bool, emulate: bool = False) -> nn.Module:
-    """Convert with torchao, wrap in torch's checkpoint, and compile into one graph, in that order."""
-    from dataclasses import replace
+def as_torchtitan_builds(block: nn.Module, recipe: str, checkpointed: bool, rehearsal: bool = False) -> nn.Module:
+    """Convert with torchao, wrap in torch's checkpoint, and compile into one graph, in that order.
 
+    A `rehearsal` runs on a CPU: it emulates FP8, and generates no code.
+    """
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-    convert_to_float8_training(block, config=replace(Float8LinearConfig.from_recipe_name(recipe), emulate=emulate))
+    convert_to_float8_training(block, config=replace(Float8LinearConfig.from_recipe_name(recipe), emulate=rehearsal))
     if checkpointed:
         block = checkpoint_wrapper(block, preserve_rng_state=False)
-    return torch.compile(block, fullgraph=True, dynamic=False)
+    return torch.compile(block, fullgraph=True, dynamic=False, backend="aot_eager" if rehearsal else "inductor")

@@ -28,7 +28,12 @@ def main() -> None:
     parser.add_argument("words", nargs="*")
     parser.add_argument("--options", type=yaml.safe_load, default={}, help="more of fp8_ckpt's options, for our rows")
     parser.add_argument("--te", default=os.environ.get("TE_VERSION", "2.19.0"), help="TE's release, 2.19 or later")
-    parser.add_argument("--fsdp2", action="store_true", help="let TE's layers find themselves in an FSDP2 unit")
+    layout = parser.add_mutually_exclusive_group()
+    for name, effect in {
+        "fsdp2": "TE's layers find themselves in an FSDP2 unit, and cast each weight again for backward",
+        "fp32": "our rows have fp32 weights and hidden states under autocast, as on one GPU or under DDP",
+    }.items():
+        layout.add_argument(f"--{name}", dest="layout", action="store_const", const=name, default="bf16", help=effect)
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--kernels", action="store_true", help="list each row's kernels")
     output.add_argument("--json", action="store_true", help="print a JSON object for each row")
@@ -47,7 +52,7 @@ def main() -> None:
     if not arguments.json:
         _print_cells(_COLUMNS)
         _print_cells(["---"] * 3 + ["--:"] * 5)
-    for row, counts in zip(rows, count_rows(rows, arguments.te, arguments.fsdp2), strict=True):
+    for row, counts in zip(rows, count_rows(rows, arguments.te, arguments.layout), strict=True):
         if arguments.json:
             totals = {"flops": counts.flops, "bytes": counts.moved, "launches": len(counts.kernels)}
             print(json.dumps({"row": row.words, **totals, "casts": counts.casts}), flush=True)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from benchmarks.counts.ledger import LEDGER
+
 # CUDA's autocast widens these to fp32, and the CPU's does not. Older releases leave rms_norm alone.
 _WIDENED = ("layer_norm", "rms_norm", "softmax.int", "pow.Tensor_Scalar", "rsqrt", "exp", "sum.dim_IntList")
 
@@ -29,6 +31,9 @@ def fused_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """One kernel each way, whatever the mask and the heads. The CPU's would fall back on plain matmuls for some."""
+    if LEDGER.is_paused:
+        on_the_cpu = torch.ops.aten.scaled_dot_product_attention.default.decompose
+        return on_the_cpu(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
 
 

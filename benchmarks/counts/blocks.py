@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -25,11 +26,12 @@ def count(
     forward: Callable[[Tensor], Any] | None = None,
     context: Callable[[], AbstractContextManager[Any]] = nullcontext,
     after_backward: Callable[[], None] = lambda: None,
+    dtype: torch.dtype = BF16,
 ) -> Counts:
     """The third microbatch, by when everything is compiled and set up. FSDP would have taken earlier gradients away."""
     for stance in ("default", "default", "fail_on_recompile"):
         block.zero_grad()
-        x = torch.empty(shape.batch, shape.length, shape.width, dtype=BF16, requires_grad=True)
+        x = torch.empty(shape.batch, shape.length, shape.width, dtype=dtype, requires_grad=True)
         LEDGER.counts = Counts()
         with torch.compiler.set_stance(stance):
             with context():
@@ -56,17 +58,23 @@ class _Loss(torch.autograd.Function):
 
 def show_as_fsdp2_unit(block: nn.Module) -> None:
     """TE's layers look for this, and then cast each weight anew for backward instead of holding it in FP8."""
+    for parameter in block.parameters():
+        parameter.data = torch.empty_like(parameter)  # FSDP2 gathers each into memory of its own.
     state = _State()
     _insert_module_state(block, state)
     block._get_fsdp_state = lambda: state
 
 
-def ours(shape: Shape, settings: dict[str, Any], fsdp2: bool) -> Counts:
+def ours(shape: Shape, settings: dict[str, Any], fsdp2: bool, dtype: torch.dtype) -> Counts:
+    from composer_ext.core.fusion.compile_around import compiled_where_it_pays
     from composer_ext.core.options import Options
     from composer_ext.core.transform import transform
 
-    model = _our_model(shape)
-    applied = transform(model, Options.model_validate(settings))
+    model = _our_model(shape).to(dtype).to_empty(device="cpu").train()
+    with LEDGER.paused():  # To tell what it can fuse, it computes on a small sample.
+        applied = transform(model, compiled_where_it_pays(Options.model_validate(settings), model))
+    for reason in applied.fusions.reasons():
+        print(f"Not fused: {reason}", file=sys.stderr)
     (block,) = applied.blocks.values()
     if fsdp2:
         show_as_fsdp2_unit(block)
@@ -77,18 +85,17 @@ def ours(shape: Shape, settings: dict[str, Any], fsdp2: bool) -> Counts:
 
     with context():
         args, kwargs = _other_arguments(model, block, shape)
-    return count(block, shape, lambda x: block(x, *args, **kwargs), context, applied.backend.finish_microbatch)
+    return count(block, shape, lambda x: block(x, *args, **kwargs), context, applied.backend.finish_microbatch, dtype)
 
 
 def _our_model(shape: Shape) -> nn.Module:
-    """A model of one block, as the train script builds it, in the type that FSDP gathers its weights in."""
-    from composer_ext.train.config.model import HFConfig, MPTConfig
+    """A model of one block, as the train script builds it, on the meta device."""
+    from composer_ext.train.config.load import load_config
+    from composer_ext.train.config.model import HFConfig
     from composer_ext.train.models.build import build_model
 
     if not shape.llama:
-        sizes = {"d_model": shape.width, "n_heads": shape.heads, "max_seq_len": shape.length}
-        config = MPTConfig(name="mpt_causal_lm", n_layers=1, expansion_ratio=shape.ffn_width // shape.width, **sizes)
-        return build_model(config, meta=True).to(BF16).to_empty(device="cpu").train()
+        return build_model(load_config("mpt-3b", ["model.n_layers=1"]).model, meta=True)
     llama = {
         "model_type": "llama",
         "num_hidden_layers": 1,
@@ -102,7 +109,7 @@ def _our_model(shape: Shape) -> nn.Module:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(llama))
         config = HFConfig(name="hf_causal_lm", pretrained_model_name_or_path=folder, pretrained=False)
-        return build_model(config, meta=True).to(BF16).to_empty(device="cpu").train()
+        return build_model(config, meta=True)
 
 
 class _Reached(Exception):

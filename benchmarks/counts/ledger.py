@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
@@ -81,6 +81,7 @@ class Ledger(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.counts = Counts()
+        self.is_paused = False
         self._in_compiled_graph = False
 
     @classmethod
@@ -99,6 +100,16 @@ class Ledger(TorchDispatchMode):
     def matmul(self, name: str, result: Iterable[int], contraction: int, dtype: torch.dtype) -> None:
         flops = 2 * math.prod(result) * contraction
         self.counts.kernels.append(Kernel(name, "matmul", flops=flops, dtype=dtype_name(dtype)))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Inside, torch really computes."""
+        self.is_paused = True
+        try:
+            with _disable_current_modes():
+                yield
+        finally:
+            self.is_paused = False
 
     @contextmanager
     def in_compiled_graph(self, inside: bool = True) -> Iterator[None]:

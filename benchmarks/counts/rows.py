@@ -11,12 +11,17 @@ from pathlib import Path
 from typing import Any, Literal
 from unittest import mock
 
+import torch
+
 from benchmarks.counts import blocks
 from benchmarks.counts.as_on_cuda import dispatch_as_on_cuda
 from benchmarks.counts.inductor import counting_compiler
 from benchmarks.counts.ledger import LEDGER, Counts, Kernel
 from benchmarks.counts.te_kernels import install_te
 from benchmarks.peer_blocks import SHAPES
+from composer_ext.core.fp8.abilities import BACKENDS
+
+Layout = Literal["bf16", "fsdp2", "fp32"]
 
 FOUNDRY_PYTHON = "COMPOSER_EXT_FOUNDRY_PYTHON"
 # It casts with kernels that torchao declares only on a Blackwell GPU.
@@ -47,9 +52,6 @@ class Row:
 
 
 def all_rows(settings: dict[str, Any]) -> Iterator[Row]:
-    from composer_ext.core.fp8.abilities import BACKENDS
-    from composer_ext.core.options import FP8Options
-
     for model, shape in SHAPES.items():
         for checkpointed in (True, False):
             yield Row(model, checkpointed, "ours", "none", "bf16", settings=settings)
@@ -60,30 +62,30 @@ def all_rows(settings: dict[str, Any]) -> Iterator[Row]:
                     if (backend, recipe) in _NOT_COUNTED:
                         continue
                     yield Row(model, checkpointed, "ours", backend, recipe, settings=settings)
-                    if BACKENDS[backend].fuses and "fuse" in FP8Options.model_fields:
+                    if BACKENDS[backend].fuses:
                         yield Row(model, checkpointed, "ours", backend, recipe, unfused=True, settings=settings)
                     yield Row(model, checkpointed, peer, backend, recipe)
                     if recipe == "delayed" and not shape.llama:
                         yield Row(model, checkpointed, "llm-foundry", backend, recipe)
 
 
-def count_rows(rows: Sequence[Row], te_version: str, fsdp2: bool) -> Iterator[Counts]:
+def count_rows(rows: Sequence[Row], te_version: str, layout: Layout) -> Iterator[Counts]:
     if any(row.needs_te for row in rows if row.builder != "llm-foundry"):
         install_te(te_version)
     theirs = _count_in_foundry([row for row in rows if row.builder == "llm-foundry"], te_version)
     for row in rows:
-        yield next(theirs) if row.builder == "llm-foundry" else _count(row, fsdp2)
+        yield next(theirs) if row.builder == "llm-foundry" else _count(row, layout)
 
 
-def _count(row: Row, fsdp2: bool) -> Counts:
+def _count(row: Row, layout: Layout) -> Counts:
     dispatch_as_on_cuda()
     if row.needs_te:
         # TE would go on updating the scales of earlier rows' layers.
         sys.modules["transformer_engine.pytorch.quantization"].FP8GlobalStateManager.reset()
-    shape = SHAPES[row.model]
+    shape, fsdp2 = SHAPES[row.model], layout == "fsdp2"
     with counting_compiler(), LEDGER:
         if row.builder == "ours":
-            return blocks.ours(shape, _our_settings(row), fsdp2)
+            return blocks.ours(shape, _our_settings(row), fsdp2, torch.float32 if layout == "fp32" else torch.bfloat16)
         if row.builder == "te-by-hand":
             return blocks.te_by_hand(shape, row.recipe, row.checkpointed, fsdp2)
         if row.builder == "torchtitan":
@@ -107,7 +109,8 @@ def _count_in_foundry(rows: Sequence[Row], te_version: str) -> Iterator[Counts]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "counts.json")
         file.write_text(json.dumps([asdict(row) for row in rows]))
-        subprocess.run([os.environ[FOUNDRY_PYTHON], "-m", __name__, file, te_version], cwd=_ROOT, check=True)
+        command = [os.environ[FOUNDRY_PYTHON], "-W", "ignore:pkg_resources", "-m", __name__, file, te_version]
+        subprocess.run(command, cwd=_ROOT, check=True)
         results = json.loads(file.read_text())
     for result in results:
         yield Counts([Kernel(**kernel) for kernel in result["kernels"]], result["casts"])
@@ -121,7 +124,7 @@ def _in_foundry(file: Path, te_version: str) -> None:
         install_te(te_version)
     import llmfoundry  # noqa: F401
 
-    file.write_text(json.dumps([asdict(_count(row, fsdp2=False)) for row in rows]))
+    file.write_text(json.dumps([asdict(_count(row, "bf16")) for row in rows]))
 
 
 if __name__ == "__main__":
