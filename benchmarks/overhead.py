@@ -6,16 +6,12 @@ blocks, not on their width.
 """
 
 import argparse
-import os
 import statistics
 import time
 from functools import partial
 
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # As the train command does, before torch loads.
-
 import torch
 from composer import Callback, Logger, State, Trainer
-from composer_ext.core.cpu_matmul import with_onednn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 from turns import print_table
@@ -50,7 +46,7 @@ def checkpointed(block: MPTBlock, *args: object) -> torch.Tensor:
 def build(config: MPTConfig, by_hand: bool) -> tuple[Trainer, Clock]:
     model, clock = build_model(config, meta=False), Clock()
     if by_hand:
-        compiled = torch.compile(checkpointed, **with_onednn({"dynamic": False}))
+        compiled = torch.compile(checkpointed, dynamic=False)
         for block in model.model.transformer.blocks:
             block.forward = partial(compiled, block)
     rows = torch.randint(config.vocab_size, (400, config.max_seq_len))

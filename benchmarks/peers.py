@@ -1,7 +1,4 @@
-"""MPT-125M beside llm-foundry and a bare PyTorch loop, through the real train scripts, taking turns step by step.
-
-    python benchmarks/peers.py checkpointed    every block checkpointed on all sides
-    python benchmarks/peers.py budget          fp8_ckpt may use the memory that llm-foundry peaked at
+"""MPT-125M beside llm-foundry, through both train scripts, with every block checkpointed, taking turns step by step.
 
 COMPOSER_EXT_FOUNDRY_PYTHON names the python of an environment with llm-foundry. No side uses FP8. Linux only.
 """
@@ -12,15 +9,11 @@ import os
 import statistics
 import sys
 import tempfile
-import timeit
-from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
 import numpy
 import torch
-from composer_ext.core.cpu_matmul import onednn_is_faster, onednn_matmul
 from streaming import MDSWriter
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
@@ -76,58 +69,35 @@ def foundry_command(options: argparse.Namespace, folder: Path, *overrides: str) 
     return [str(script), "train", str(folder / "foundry.yaml"), *LOG_EVERY_STEP, *overrides]
 
 
-def matmul_rate(multiply: Callable[..., torch.Tensor], tokens: int) -> float:
-    """FLOP/s on the model's largest matmul within a block: the median of 15 tries."""
-    kind = {"device": "cuda", "dtype": torch.bfloat16} if ON_GPU else {}
-    x, weight = torch.randn(tokens, WIDTH, **kind), torch.randn(4 * WIDTH, WIDTH, **kind)
-    seconds = timeit.repeat(lambda: [multiply(x, weight.T) for _ in range(5)][-1][0, 0].item(), number=1, repeat=15)
-    return 5 * 2 * tokens * weight.numel() / statistics.median(seconds)
-
-
-def measure(
-    options: argparse.Namespace, folder: Path
-) -> tuple[dict[str, list[float]], dict[str, int], dict[str, float]]:
-    """Each side's step times and peak memory, and each matmul library's rate."""
-    libraries = {"torch.mm": torch.mm} | ({"oneDNN": onednn_matmul} if onednn_is_faster() and not ON_GPU else {})
-    shape = (UNTIMED + options.steps, options.batch, options.length)
+def measure(options: argparse.Namespace, folder: Path) -> tuple[dict[str, list[float]], dict[str, int]]:
+    """Each side's step times and peak memory."""
     data = [f"variables.data_local={folder / 'data'}", "train_loader.dataset.shuffle=false"]
-    ours = partial(our_command, *shape, f"model.n_layers={options.layers}", *data)
-    bare = [sys.executable, str(HERE / "bare_loop.py"), *map(str, (*shape, options.layers))]
+    shape = (UNTIMED + options.steps, options.batch, options.length)
+    commands = {
+        "llm-foundry": foundry_command(options, folder / "foundry"),
+        "llm-foundry with `compile_config`": foundry_command(options, folder / "compiled", "compile_config={}"),
+        "`fp8_ckpt`, compiled": our_command(*shape, f"model.n_layers={options.layers}", *data),
+    }
     runs, memory = {}, {}
     with ExitStack() as stack:
-
-        def start(name: str, command: list[str]) -> None:
+        for name, command in commands.items():
             print(f"Warming up: {name}", file=sys.stderr)
             free = torch.cuda.mem_get_info()[0] if ON_GPU else 0
             runs[name] = stack.enter_context(Run(command))
             for _ in range(WARM_UP):
                 runs[name].until()
-            memory[name] = free - torch.cuda.mem_get_info()[0] if ON_GPU else runs[name].peak_rss()
-
-        start("llm-foundry, checkpointed", foundry_command(options, folder / "foundry"))
-        if options.case == "checkpointed":
-            compiled = foundry_command(options, folder / "compiled", "compile_config={}")
-            start("llm-foundry with compile_config, checkpointed", compiled)
-            start("bare loop, checkpointed", [*bare, "--checkpoint"])
-            start("fp8_ckpt, checkpointed", ours())
-        else:
-            budget = f"{memory['llm-foundry, checkpointed'] >> 20}MiB"
-            start("bare loop, no checkpointing", bare)
-            start(f"fp8_ckpt, budget {budget}", ours(f"algorithms.fp8_ckpt.budget={budget}"))
-        seconds, rates = {name: [] for name in runs}, {name: [] for name in libraries}
+            if ON_GPU:
+                memory[name] = free - torch.cuda.mem_get_info()[0]
+        seconds = {name: [] for name in runs}
         for _ in range(options.steps):
             for name, run in runs.items():
                 seconds[name].append(run.until())
-            for name, multiply in libraries.items():  # In each turn, so that the ceiling meets the steps' noise.
-                rates[name].append(matmul_rate(multiply, options.batch * options.length))
-        memory = memory if ON_GPU else {name: run.peak_rss() for name, run in runs.items()}
-    return seconds, memory, {name: statistics.median(tries) for name, tries in rates.items()}
+        return seconds, memory or {name: run.peak_rss() for name, run in runs.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("case", choices=["checkpointed", "budget"])
-    parser.add_argument("--steps", type=int, default=25 if ON_GPU else 5, help="timed steps for each side")
+    parser.add_argument("--steps", type=int, default=25 if ON_GPU else 7, help="timed steps for each side")
     parser.add_argument("--batch", type=int, default=16 if ON_GPU else 2)
     parser.add_argument("--length", type=int, default=2048 if ON_GPU else 512)
     parser.add_argument("--layers", type=int, default=12)
@@ -138,23 +108,20 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for copy in ("", "foundry", "compiled"):  # A streaming dataset claims its folder for one process.
             write_data(Path(folder, copy), (UNTIMED + options.steps + 1) * options.batch, options.length)
-        seconds, memory, rates = measure(options, Path(folder))
+        seconds, memory = measure(options, Path(folder))
 
     tokens = options.batch * options.length
-    flops = 6 * tokens * WIDTH * (VOCABULARY + options.layers * (12 * WIDTH + 2 * options.length))
     medians = {name: statistics.median(times) for name, times in seconds.items()}
     base = next(iter(medians))
     print_table(
         [
             *("", "s a step: median (range)", "tokens/s", "× llm-foundry"),
             *("GPU memory, MiB" if ON_GPU else "peak RSS, MiB", "× llm-foundry"),
-            *(f"of {name}'s {rate / 1e9:,.0f} GFLOP/s" for name, rate in rates.items()),
         ],
         [
             [
                 *(name, spread(seconds[name]), f"{tokens / median:,.0f}", f"{medians[base] / median:.2f}"),
                 *(memory[name] >> 20, f"{memory[name] / memory[base]:.2f}"),
-                *(f"{flops / median / rate:.0%}" for rate in rates.values()),
             ]
             for name, median in medians.items()
         ],

@@ -26,7 +26,8 @@ def our_command(steps: int, batch: int, length: int, *overrides: str) -> list[st
         *(sys.executable, str(ROOT / "scripts/train.py"), str(ROOT / "yamls/mpt-125m.yaml"), *LOG_EVERY_STEP),
         *(f"max_duration={steps}ba", f"variables.max_seq_len={length}", "eval_loader=null", "scheduler.t_warmup=0ba"),
         *(f"global_train_batch_size={batch}", f"device_train_microbatch_size={batch}"),
-        *("algorithms.fp8_ckpt.fp8.backend=none", "algorithms.fp8_ckpt.compile=true", *overrides),
+        *("algorithms.fp8_ckpt.fp8.backend=none", "algorithms.fp8_ckpt.compile=true"),
+        *("algorithms.fp8_ckpt.budget=null", *overrides),
     ]
 
 
