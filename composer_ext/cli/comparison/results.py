@@ -32,6 +32,7 @@ class Row:
     loss_gap: float | None
     """Mean loss over the second half of the steps, less the baseline's."""
     losses: list[float]
+    attention: str | None = None
 
     @property
     def abilities(self) -> Abilities:
@@ -77,14 +78,49 @@ def rows_of(results: Sequence[tuple[Variant, Measurement]], peak_tflops: float |
                 peak_bytes=found.peak_bytes if timed else None,
                 loss_gap=_late_loss(found.losses) - _late_loss(baseline) if baseline and found.losses else None,
                 losses=found.losses,
+                attention=variant.attention,
             )
         )
     return rows
 
 
-def advise(rows: Sequence[Row]) -> tuple[str | None, str]:
-    """The variant to use, and a sentence that says why."""
+def advise(rows: Sequence[Row], has_budget: bool = False) -> tuple[str | None, str]:
+    """The variant to use, and sentences that say why. Attention is judged apart, so that its gain is not FP8's."""
     timed = sorted((row for row in rows if row.tokens_per_second), key=_speed, reverse=True)
+    kernels, others = [row for row in timed if row.attention], [row for row in timed if not row.attention]
+    if kernels and not others:
+        return kernels[0].name, _advise_on_attention(kernels)
+    best, advice = _advise_on_fp8(_without_needless_twins(others) if has_budget else others)
+    return best, f"{advice}\n{_advise_on_attention(kernels)}" if kernels else advice
+
+
+def _without_needless_twins(timed: list[Row]) -> list[Row]:
+    """A budget may recompute nothing, and noise alone is no reason to tell the user to remove it."""
+    budgeted = {row.name.removesuffix("+ckpt"): row for row in timed if row.checkpointing}
+    return [
+        row
+        for row in timed
+        if row.name not in budgeted or _speed(row) > _speed(budgeted[row.name]) * (1 + _noise(row, budgeted[row.name]))
+    ]
+
+
+def _advise_on_attention(timed: list[Row]) -> str:
+    best, *slower = timed
+    if not slower:
+        return f"Only one attention kernel was timed, {best.attention}."
+    ratio, margin = _speed(best) / _speed(slower[0]), _noise(best, slower[0])
+    speeds = f"{best.attention} gives {ratio:.2f}× the speed of {slower[0].attention}"
+    if ratio <= 1 + margin:
+        speeds += f", which is within the {margin:.0%} taken as noise"
+    own = [override for override in best.overrides if override.startswith("model.")]
+    return f"Of the attention kernels, {speeds}. To select it: {shlex.join(own)}"
+
+
+def _noise(one: Row, other: Row) -> float:
+    return max(_MIN_GAIN, one.spread or 0, other.spread or 0)
+
+
+def _advise_on_fp8(timed: list[Row]) -> tuple[str | None, str]:
     plain = next((row for row in timed if not row.abilities.is_fp8), None)
     fp8 = [row for row in timed if row.abilities.is_fp8]
     sound = [row for row in fp8 if (row.loss_gap or 0) <= _MAX_LOSS_GAP * _late_loss(row.losses)]
@@ -98,7 +134,7 @@ def advise(rows: Sequence[Row]) -> tuple[str | None, str]:
         best, why = plain, f"FP8 loses here: its loss is more than {_MAX_LOSS_GAP:.0%} above the baseline's."
     else:
         ratio = _speed(sound[0]) / _speed(plain)
-        margin = max(_MIN_GAIN, plain.spread or 0, sound[0].spread or 0)
+        margin = _noise(plain, sound[0])
         speeds = f"{sound[0].name} runs at {ratio:.2f}× the speed of {plain.name}, the fastest without FP8"
         if ratio > 1 + margin:
             best, why = sound[0], f"FP8 pays here: {speeds}."

@@ -7,17 +7,26 @@ from fnmatch import fnmatchcase
 
 from composer_ext.cli.comparison.process import Measurement, measure_apart
 from composer_ext.cli.comparison.results import Comparison, advise, rows_of
-from composer_ext.cli.comparison.variants import Variant, available_recipes, trial_settings, variants
+from composer_ext.cli.comparison.variants import (
+    Variant,
+    available_recipes,
+    trial_settings,
+    variants,
+    with_each_attention,
+)
 from composer_ext.console import notice
 from composer_ext.core.options import Options
 from composer_ext.environment.collect import collect
 from composer_ext.environment.facts import TE, Facts
 from composer_ext.environment.gpus import match_gpu
-from composer_ext.environment.imports import with_imports
+from composer_ext.environment.imports import TE_MODULE, with_imports
+from composer_ext.environment.isolation import Raised, call_in_child, excerpt
 from composer_ext.errors import ComposerExtError, UsageError
 from composer_ext.train.config.load import parse_config, parse_override, read_yaml
+from composer_ext.train.config.run import RunConfig
 
 _MAX_VARIANT_SECONDS = 6 * 3600
+_ATTENTION_KERNELS = "composer_ext.train.models.attention_choice:attention_variants"
 
 
 def compare(
@@ -27,9 +36,13 @@ def compare(
     steps: int,
     world_size: int | None = None,
     only: Sequence[str] = (),
+    first: Sequence[str] = (),
     seconds: float = float("inf"),
 ) -> Comparison:
-    """`only` holds globs on the variants' names, and orders them. What does not fit in `seconds` is not run."""
+    """What does not fit in `seconds` is not run.
+
+    `only` holds globs on the variants' names, and orders them. The globs in `first` only order, and need not match.
+    """
     deadline = time.monotonic() + seconds
     settings = read_yaml(yaml, overrides)
     parse_config(settings)
@@ -50,9 +63,14 @@ def compare(
         )
     keep_batch = any(parse_override(override)[0][-1] == "global_train_batch_size" for override in overrides)
     settings, notes = trial_settings(settings, world_size, keep_batch)
-    options = parse_config(settings).fp8_ckpt or Options()
+    trial = parse_config(settings)
+    options = trial.fp8_ckpt or Options()
     recipes, unavailable = available_recipes(facts, options)
-    chosen = _chosen(list(variants(options, recipes, facts.on_gpu)), only)
+    available = list(variants(options, recipes, facts.on_gpu))
+    kernels, failure = _attention_kernels(trial, facts)
+    attentions, about_attention = with_each_attention(available, options, kernels)
+    chosen = _chosen([*available, *attentions], only)
+    chosen = _matching(chosen, [*first, "*"])
 
     results: list[tuple[Variant, Measurement]] = []
     shortest = 0.0
@@ -80,7 +98,9 @@ def compare(
     device = facts.devices[0].name if facts.devices else "CPU"
     gpu = match_gpu(device)
     rows = rows_of(results, gpu.bf16_tflops if gpu else None)
-    notes += unavailable
+    notes += [*unavailable, *failure]
+    if any(row.attention for row in rows):
+        notes += about_attention
     if any(row.abilities.is_emulation for row in rows):
         notes.append("Emulated FP8 shows the loss only. Its speed and memory say nothing of real FP8.")
     if facts.devices:
@@ -88,7 +108,7 @@ def compare(
             f"MFU is over the bf16 peak, {gpu.bf16_tflops:g} TFLOP/s." if gpu else "This GPU's peak is not known."
         )
     parameters = max(found.parameters for _, found in results) or None
-    return Comparison(yaml, device, world_size, parameters, rows, *advise(rows), notes)
+    return Comparison(yaml, device, world_size, parameters, rows, *advise(rows, bool(options.budget)), notes)
 
 
 def _facts() -> Facts:
@@ -99,12 +119,28 @@ def _facts() -> Facts:
     return facts
 
 
+def _attention_kernels(config: RunConfig, facts: Facts) -> tuple[dict[str, tuple[str, ...]], list[str]]:
+    """Each kernel that takes this model here, with its overrides, and a note if they could not be listed."""
+    if not facts.devices:
+        return {}, []
+    # In a child, because asking torch opens a CUDA context, whose memory every variant would then lack.
+    hidden = [TE_MODULE] if facts.failure(TE) else []
+    found = call_in_child(_ATTENTION_KERNELS, config.model, seconds=300, hidden=hidden).padded()[0]
+    if isinstance(found, Raised):
+        return {}, [f"Not run: attention-*. The kernels could not be listed: {excerpt(found.text)}"]
+    return found, []
+
+
 def _chosen(available: list[Variant], only: Sequence[str]) -> list[Variant]:
-    matches = [variant for pattern in only or ["*"] for variant in available if fnmatchcase(variant.name, pattern)]
     names = [variant.name for variant in available]
     if unmatched := [pattern for pattern in only if not any(fnmatchcase(name, pattern) for name in names)]:
         cause = f"The variants here are {', '.join(names)}."
         raise UsageError(
             f"No variant matches `{unmatched[0]}`.", cause, "Give --only one of them, or a glob.", id="variant-unknown"
         )
+    return _matching(available, only or ["*"])
+
+
+def _matching(available: list[Variant], patterns: Sequence[str]) -> list[Variant]:
+    matches = (variant for pattern in patterns for variant in available if fnmatchcase(variant.name, pattern))
     return list(dict.fromkeys(matches))

@@ -1,7 +1,7 @@
 """What `compare` runs: the user's config cut down to a trial, and the overrides that make each variant of it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from composer_ext.core.fp8.abilities import BACKENDS
@@ -29,6 +29,8 @@ class Variant:
     checkpointing: bool
     overrides: tuple[str, ...]
     """What turns the user's YAML into this variant."""
+    attention: str | None = None
+    """The attention kernel that it tries. Other variants have the YAML's own."""
 
     def applied_to(self, settings: Mapping[str, Any]) -> RunConfig:
         for override in self.overrides:
@@ -46,6 +48,8 @@ def trial_settings(settings: Mapping[str, Any], world_size: int, keep_batch: boo
         trial["load_weights_only"] = True
     if config.precision in ("fp32", "amp_fp16"):
         notes.append(f"On a GPU every variant runs in amp_bf16, not the YAML's {config.precision}.")
+    if config.fp8_ckpt and config.fp8_ckpt.budget:
+        notes.append(f"+ckpt recomputes what `budget: {config.fp8_ckpt.budget}` calls for, which may be nothing.")
     microbatch = config.device_train_microbatch_size
     most = world_size * (_MAX_AUTO_SAMPLES if microbatch == "auto" else _MAX_MICROBATCHES * int(microbatch))
     if config.global_train_batch_size > most and not keep_batch:
@@ -85,7 +89,31 @@ def variants(options: Options, recipes: Sequence[tuple[str, str]], on_gpu: bool)
         for name, backend, recipe, own in kinds:
             changes = {"fp8.backend": backend, **own, **_others(options, backend, recipe, checkpointing)}
             overrides = tuple(f"{FP8_KEY}.{key}={value}" for key, value in changes.items())
-            yield Variant(name + "+ckpt" * checkpointing, backend, recipe, checkpointing, overrides)
+            yield Variant(f"{name}+ckpt" if checkpointing else name, backend, recipe, checkpointing, overrides)
+
+
+def with_each_attention(
+    others: Sequence[Variant], options: Options, kernels: Mapping[str, Sequence[str]]
+) -> tuple[list[Variant], list[str]]:
+    """The variant that is nearest to the YAML, once for each kernel, and a note. `kernels` holds their overrides."""
+    if len(kernels) < 2:
+        return [], []
+    checkpointing = options.checkpoint.targets != "none"
+    alike = [variant for variant in others if variant.checkpointing == checkpointing]
+    own = (options.fp8.backend, options.fp8.recipe)
+    # An emulated one would not be timed.
+    timed = [variant for variant in alike if not BACKENDS[variant.backend].is_emulation]
+    base = next((variant for variant in timed if (variant.backend, variant.recipe) == own), timed[0])
+    found = [
+        replace(
+            base,
+            name=f"attention-{title.lower().replace(' ', '-')}",
+            overrides=(*base.overrides, *overrides),
+            attention=title,
+        )
+        for title, overrides in kernels.items()
+    ]
+    return found, [f"Each attention-* variant is {base.name} on that kernel."]
 
 
 def _others(options: Options, backend: str, recipe: str | None, checkpointing: bool) -> dict[str, str]:
@@ -93,6 +121,7 @@ def _others(options: Options, backend: str, recipe: str | None, checkpointing: b
     fp8, checkpoint, abilities = options.fp8, options.checkpoint, BACKENDS[backend]
     needed = {
         ("fp8.fallback", "null"): fp8.fallback,
+        ("fp8.fuse", "auto"): fp8.fuse is True and not abilities.fuses,
         ("fp8.cache_weights", "false"): fp8.cache_weights and not abilities.caches_weights,
         ("fp8.all_gather", "false"): fp8.all_gather and not (abilities.gathers_in_fp8 and recipe == "tensorwise"),
         ("checkpoint.targets", "all"): checkpointing and checkpoint.targets == "none",

@@ -5,7 +5,7 @@ import pytest
 from composer_ext.cli.comparison.process import Measurement
 from composer_ext.cli.comparison.report import cells, draw
 from composer_ext.cli.comparison.results import Comparison, advise, rows_of
-from composer_ext.cli.comparison.variants import variants
+from composer_ext.cli.comparison.variants import variants, with_each_attention
 from composer_ext.core.options import Options
 
 RECIPES = [("te", "tensorwise"), ("torchao", "rowwise"), ("emulated", "tensorwise")]
@@ -59,6 +59,27 @@ def test_advice(results, best, words):
     assert name == best
     assert re.search(words, advice)
     assert best is None or advice.endswith(" ".join(VARIANTS[best].overrides))
+
+
+@pytest.mark.parametrize(
+    ("seconds", "has_budget", "best"),
+    [(0.79, True, "te-tensorwise+ckpt"), (0.7, True, "te-tensorwise"), (0.79, False, "te-tensorwise")],
+)
+def test_noise_is_no_reason_to_remove_a_budget(seconds, has_budget, best):
+    found = rows({"bf16+ckpt": ran(1), "te-tensorwise+ckpt": ran(0.8), "te-tensorwise": ran(seconds)})
+    assert advise(found, has_budget)[0] == best
+
+
+def test_a_faster_attention_does_not_pass_for_fp8s_gain():
+    kernels = {"cuDNN": ["model.a=cudnn"], "torch SDPA": ["model.a=torch"]}
+    (cudnn, sdpa), _ = with_each_attention(list(VARIANTS.values()), Options(), kernels)
+    plain = [(VARIANTS["bf16+ckpt"], ran(1)), (VARIANTS["te-tensorwise+ckpt"], ran(1))]
+    attentions = [(sdpa, ran(1)), (cudnn, ran(0.8))]
+    best, advice = advise(rows_of([*plain, *attentions], None))
+    assert (cudnn.backend, best) == ("te", "bf16+ckpt")
+    assert "1.25×" in advice
+    assert advice.endswith(" model.a=cudnn")
+    assert advise(rows_of(attentions, None))[0] == "attention-cudnn"
 
 
 def test_several_yamls_are_plotted_against_size_and_emulation_never_as_a_speed():

@@ -24,7 +24,8 @@ def machine(*devices):
 )
 def test_emulation_stands_in_only_where_there_is_no_real_fp8(facts, backend):
     recipes, notes = available_recipes(facts, Options())
-    assert recipes == [(backend, "tensorwise"), (backend, "rowwise")]
+    assert recipes[:2] == [(backend, "tensorwise"), (backend, "rowwise")]
+    assert {name for name, _ in recipes} == {backend}
     assert "Not run: te-tensorwise" in notes[0]
 
 
@@ -34,11 +35,12 @@ def test_emulation_stands_in_only_where_there_is_no_real_fp8(facts, backend):
         "false",
         "{fp8: {fallback: emulated, start: 100ba, stop: 0.9dur}, checkpoint: {targets: none}}",
         "{fp8: {recipe: delayed, cache_weights: true}, checkpoint: {targets: first-4, offload: true, keep: attention}}",
+        "{fp8: {fuse: true}, budget: auto}",
         "{fp8: {backend: torchao, all_gather: true}, budget: 70GiB}",
     ],
 )
 def test_each_variant_is_what_its_name_says(own):
-    eager = ["algorithms.fp8_ckpt.compile=false"] * ("keep" in own)
+    eager = ["algorithms.fp8_ckpt.compile=false"] if "keep" in own else []
     settings, _ = trial_settings(read_yaml("mpt-1b", [f"algorithms.fp8_ckpt={own}", *eager]), 1, False)
     found = list(variants(parse_config(settings).fp8_ckpt, ON_AN_H100, on_gpu=True))
     assert found[0].name == "bf16+ckpt"
@@ -49,7 +51,8 @@ def test_each_variant_is_what_its_name_says(own):
         assert variant.name.startswith("bf16" if fp8.backend == "none" else f"{fp8.backend}-{fp8.recipe}")
         assert (fp8.fallback, fp8.start, fp8.stop) == (None, "0ba", None)
         assert (options.checkpoint.targets != "none") == variant.name.endswith("+ckpt")
-        assert variant.checkpointing or options.budget is None
+        assert options.budget == (parse_config(settings).fp8_ckpt.budget if variant.checkpointing else None)
+        assert fp8.abilities.fuses or fp8.fuse is not True
         assert (options.compile_keywords is not None) == (
             not eager and ("compiled" in variant.name or fp8.backend == "torchao")
         )
@@ -59,5 +62,5 @@ def test_a_large_batch_is_cut_with_a_note():
     settings = read_yaml("mpt-3b")
     trial, notes = trial_settings(settings, 2, keep_batch=False)
     assert trial["global_train_batch_size"] == 64
-    assert "64 samples, not 512" in notes[0]
+    assert "64 samples, not 512" in notes[-1]
     assert trial_settings(settings, 2, keep_batch=True)[0]["global_train_batch_size"] == 512
