@@ -3,20 +3,25 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 from tests.te_harness.wheel import VERSIONS
 
-# The release that works beside torch 2.7.0 runs every time.
-RELEASES = [pytest.param(version, marks=[] if version == "2.19.0" else pytest.mark.slow) for version in VERSIONS]
+# The release that goes with this torch runs every time, less its slow tests.
+USUAL = "2.19.0" if version("torch").startswith("2.7.") else VERSIONS[-1]
+RUNS = [
+    (USUAL, "not slow"),
+    *(pytest.param(release, "slow" if release == USUAL else "", marks=pytest.mark.slow) for release in VERSIONS),
+]
 
 
-@pytest.mark.parametrize("version", RELEASES)
-def test_on_the_real_transformer_engine(version):
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "", "--tb=short", "--show-capture=no", "tests/te"]
-    environment = os.environ | {"TE_VERSION": version}
+@pytest.mark.parametrize(("release", "marks"), RUNS)
+def test_on_the_real_transformer_engine(release, marks):
+    command = [sys.executable, "-m", "pytest", "-q", "-m", marks, "--tb=short", "--show-capture=no", "tests/te"]
+    environment = os.environ | {"TE_VERSION": release}
     result = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-20_000:] + result.stderr[-5_000:]
     assert " skipped" not in result.stdout.splitlines()[-1]

@@ -2,7 +2,6 @@
 
 import os
 import time
-from pathlib import Path
 
 from composer_ext.cli.arguments import Overrides, Yaml
 from composer_ext.errors import ComposerExtError
@@ -18,7 +17,6 @@ def train(yaml: Yaml, overrides: Overrides = None) -> None:
     from composer_ext.train.config.load import load_config
     from composer_ext.train.preflight.gate import preflight
 
-    _use_huge_pages()
     try:
         config = load_config(yaml, overrides or [])
         preflight(config, yaml, overrides or [])
@@ -32,9 +30,3 @@ def train(yaml: Yaml, overrides: Overrides = None) -> None:
     from composer_ext.train.run import run
 
     run(config)
-
-
-def _use_huge_pages() -> None:
-    """Each step maps its large CPU tensors anew, and 4 KiB pages make that slow. torch reads this setting once."""
-    if Path("/sys/kernel/mm/transparent_hugepage").exists():
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

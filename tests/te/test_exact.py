@@ -1,4 +1,5 @@
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from tests import drawn as drawn_blocks
 from tests.awkward import CASES, OutOfMemory, net
 from tests.drawn import draws, gradients
 from tests.expect import raises
-from tests.te.conftest import EVERY_RECIPE
+from tests.te.conftest import EVERY_RECIPE, RECIPES
 from tests.te_harness import CALLS
 from tests.te_harness.extension import VERSION, tex
 from tests.te_harness.pretend_cuda import CUDA_GENERATOR
@@ -34,8 +35,15 @@ def wide_llama(**settings):
     return HuggingFaceModel(LlamaForCausalLM(LlamaConfig(vocab_size=48, num_hidden_layers=2, **sizes, **settings)))
 
 
-@pytest.mark.parametrize("recipe", EVERY_RECIPE)
-@pytest.mark.parametrize("name", CASES)
+def matrix():
+    """By default, every case on the path that most runs take, and two cases on the others."""
+    for name, recipe, fuse in product(CASES, EVERY_RECIPE, (True, False)):
+        quick = (fuse and recipe in RECIPES) or name in ("tidy", "hugging_face_with_its_cache_on")
+        label = f"{name}-{recipe}-{'fused' if fuse else 'unfused'}"
+        yield pytest.param(name, recipe, fuse, id=label, marks=[] if quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("name", "recipe", "fuse"), matrix())
 def test_checkpointing_changes_no_bit(name, recipe, fuse, monkeypatch):
     if recipe == "blockwise":  # Its tiles are 128 wide.
         monkeypatch.setattr(Tiny.__init__, "__defaults__", (128, *Tiny.__init__.__defaults__[1:]))

@@ -127,6 +127,24 @@ def test_a_recompute_leaves_out_the_last_matmul_and_changes_no_bit(recipe, compi
     assert (plain, recomputed) == (12, 15 if MLP_RECOMPUTES_ITSELF and recipe != "delayed" else 16)
 
 
+@pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("targets", ["all", {"attn": "all", "input_layernorm": "all", "ffn": "all"}], ids=str)
+def test_joined_layers_are_exact_with_kept_attention_offloaded(recipe, targets, reentrant, apart):
+    def run(**checkpoint):
+        torch.manual_seed(0)
+        model = hugging_face("qwen2", use_cache=False)
+        applied = prepared(model, recipe, **checkpoint)
+        if apart:
+            move_apart(model)
+        for _ in range(2):
+            applied.forward_backward(partial(loss_of, model))
+        assert len(applied.fusions.fused()) == 2
+        return gradients(model)
+
+    assert_identical(run(targets=targets, reentrant=reentrant, keep="attention", offload=True), run(targets="none"))
+
+
 def test_a_block_that_comes_to_save_a_tensor_after_its_feed_forward_is_still_exact():
     def run(**checkpoint):
         model = Tiny(dropout=0)
