@@ -14,13 +14,15 @@ import argparse
 import json
 import os
 from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
 
 import yaml
 
 from benchmarks.counts.ledger import Counts, Kernel
 from benchmarks.counts.rows import FOUNDRY_PYTHON, Row, all_rows, count_rows
 
-_COLUMNS = ["Model", "Checkpointed", "Block", "FP8 TFLOP", "bf16 TFLOP", "Other traffic, GB", "Launches", "Casts"]
+_COLUMNS = ["Model", "Block", "FP8 TFLOP", "bf16 TFLOP", "Other traffic, GB", "Launches", "Casts"]
 
 
 def main() -> None:
@@ -46,20 +48,36 @@ def main() -> None:
     rows = [row for row in rows if all(choices & set(row.words) for choices in wanted)]
     if not rows:
         parser.error("no row has all of those words")
+    if any(choices & {"kept", "checkpointed"} and choices - {"kept", "checkpointed"} for choices in wanted):
+        parser.error("give kept or checkpointed as a word of its own")
     if FOUNDRY_PYTHON not in os.environ and any(row.builder == "llm-foundry" for row in rows):
         parser.error(f"set {FOUNDRY_PYTHON} to a Python with llm-foundry, or add the word ours,te-by-hand,torchtitan")
 
-    if not arguments.json:
-        _print_cells(_COLUMNS)
-        _print_cells(["---"] * 3 + ["--:"] * 5)
-    for row, counts in zip(rows, count_rows(rows, arguments.te, arguments.layout), strict=True):
-        if arguments.json:
+    results = zip(rows, count_rows(rows, arguments.te, arguments.layout), strict=True)
+    if arguments.json:
+        for row, counts in results:
             totals = {"flops": counts.flops, "bytes": counts.moved, "launches": len(counts.kernels)}
             print(json.dumps({"row": row.words, **totals, "casts": counts.casts}), flush=True)
-            continue
-        _print_cells(_cells(row, counts))
-        if arguments.kernels:
+    else:
+        _print_table(rows, results, arguments.kernels)
+
+
+def _print_table(rows: list[Row], results: Iterator[tuple[Row, Counts]], kernels: bool) -> None:
+    """A block's two rows, without and with checkpointing, share a line."""
+    modes = list(dict.fromkeys(_mode(row) for row in rows))
+    print(f"Each cell: {' / '.join(modes)}.\n")
+    _print_cells(_COLUMNS)
+    _print_cells(["---"] * 2 + ["--:"] * 5)
+    while line := list(islice(results, len(modes))):
+        figures = zip(*(_figures(counts) for _, counts in line), strict=True)
+        _print_cells([line[0][0].model, _label(line[0][0]), *(_cell(values) for values in figures)])
+        for row, counts in line if kernels else ():
+            print(f"  {_mode(row)}:")
             _print_kernels(counts)
+
+
+def _mode(row: Row) -> str:
+    return "checkpointed" if row.checkpointed else "activations kept"
 
 
 def _label(row: Row) -> str:
@@ -71,13 +89,16 @@ def _label(row: Row) -> str:
     return f"{'TE by hand' if row.needs_te else 'torchao as in torchtitan'}, {row.recipe}"
 
 
-def _cells(row: Row, counts: Counts) -> list[object]:
+def _figures(counts: Counts) -> list[float]:
     flops = counts.flops
     if others := flops.keys() - {"fp8", "bf16"}:
-        raise RuntimeError(f"{_label(row)} has matmuls in {others}, which the table has no column for")
-    names = [row.model, "yes" if row.checkpointed else "no", _label(row)]
-    totals = [flops["fp8"] / 1e12, flops["bf16"] / 1e12, counts.moved / 1e9]
-    return [*names, *(f"{total:.2f}" if total else "0" for total in totals), len(counts.kernels), counts.casts]
+        raise RuntimeError(f"There are matmuls in {others}, which the table has no column for")
+    return [flops["fp8"] / 1e12, flops["bf16"] / 1e12, counts.moved / 1e9, len(counts.kernels), counts.casts]
+
+
+def _cell(values: tuple[float, ...]) -> str:
+    texts = (f"{value:.2f}" if isinstance(value, float) else str(value) for value in values)
+    return " / ".join(texts) if any(values) else "0"
 
 
 def _print_cells(cells: list[object]) -> None:

@@ -21,6 +21,7 @@ from benchmarks.counts.te_kernels import install_te
 from benchmarks.peer_blocks import SHAPES
 from composer_ext.core.fp8.abilities import BACKENDS
 
+Builder = Literal["ours", "te-by-hand", "torchtitan", "llm-foundry"]
 Layout = Literal["bf16", "fsdp2", "fp32"]
 
 FOUNDRY_PYTHON = "COMPOSER_EXT_FOUNDRY_PYTHON"
@@ -33,7 +34,7 @@ _ROOT = Path(__file__).resolve().parents[2]
 class Row:
     model: str
     checkpointed: bool
-    builder: Literal["ours", "te-by-hand", "torchtitan", "llm-foundry"]
+    builder: Builder
     backend: str
     recipe: str
     unfused: bool = False
@@ -53,20 +54,25 @@ class Row:
 
 def all_rows(settings: dict[str, Any]) -> Iterator[Row]:
     for model, shape in SHAPES.items():
-        for checkpointed in (True, False):
-            yield Row(model, checkpointed, "ours", "none", "bf16", settings=settings)
-            if not shape.llama:
-                yield Row(model, checkpointed, "llm-foundry", "none", "bf16")
-            for backend, peer in (("te", "te-by-hand"), ("torchao", "torchtitan")):
-                for recipe in BACKENDS[backend].recipes:
-                    if (backend, recipe) in _NOT_COUNTED:
-                        continue
-                    yield Row(model, checkpointed, "ours", backend, recipe, settings=settings)
-                    if BACKENDS[backend].fuses:
-                        yield Row(model, checkpointed, "ours", backend, recipe, unfused=True, settings=settings)
-                    yield Row(model, checkpointed, peer, backend, recipe)
-                    if recipe == "delayed" and not shape.llama:
-                        yield Row(model, checkpointed, "llm-foundry", backend, recipe)
+        for builder, backend, recipe, unfused in _blocks():
+            if not (builder == "llm-foundry" and shape.llama):  # For Llama it has only transformers' own block.
+                for checkpointed in (False, True):
+                    yield Row(model, checkpointed, builder, backend, recipe, unfused, settings)
+
+
+def _blocks() -> Iterator[tuple[Builder, str, str, bool]]:
+    yield "ours", "none", "bf16", False
+    yield "llm-foundry", "none", "bf16", False
+    for backend, peer in (("te", "te-by-hand"), ("torchao", "torchtitan")):
+        for recipe in BACKENDS[backend].recipes:
+            if (backend, recipe) in _NOT_COUNTED:
+                continue
+            yield "ours", backend, recipe, False
+            if BACKENDS[backend].fuses:
+                yield "ours", backend, recipe, True
+            yield peer, backend, recipe, False
+            if recipe == "delayed":
+                yield "llm-foundry", backend, recipe, False
 
 
 def count_rows(rows: Sequence[Row], te_version: str, layout: Layout) -> Iterator[Counts]:

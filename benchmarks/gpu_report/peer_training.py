@@ -67,11 +67,14 @@ class Foundry(nn.Module):
             n_layers=layers,
             max_seq_len=shape.length,
             vocab_size=vocabulary,
-            init_device=DEVICE,
+            init_device="meta",
             attn_config={"attn_impl": "flash" if ON_GPU else "torch"},
             loss_fn="fused_crossentropy" if ON_GPU else "torch_crossentropy",
             **in_te,
         )
+        # llm-foundry 0.22's own initialisation of `te_ln_mlp` raises a NameError.
+        for name, parameter in self.model.to_empty(device=DEVICE).named_parameters():
+            nn.init.normal_(parameter, mean=float(parameter.dim() == 1 and name.endswith("weight")), std=0.02)
         blocks = self.model.model.transformer.blocks
         if checkpointed:
             # The model reads attributes of its blocks, which the wrapper passes on.

@@ -64,6 +64,11 @@ class Speeds:
     def measure_ours(self, end: float, only_as_shipped: bool = False) -> Iterator[None]:
         """The YAML as it ships comes first. This yields after each child."""
         backends = [backend for backend, recipe in self.recipes if recipe == "tensorwise"]
+        if self.size is not MINIATURE:  # Emulation's speed says nothing of FP8's.
+            backends = [backend for backend in backends if not BACKENDS[backend].is_emulation]
+        if not backends:
+            self.rows.append({"name": "ours", "status": "not run: no FP8 backend runs here"})
+            yield
         shipped, *other_sizes = self.size.microbatches
         for backend in backends:  # If the first one's kernels fail, go on with the next.
             works = self._ours(backend, "tensorwise", shipped, end)
