@@ -1,6 +1,6 @@
 """Kill training with SIGKILL at random moments, resume it, and compare its end with an unbroken run's.
 
-    python benchmarks/kills.py [--kills 20] [--seed 0]
+    python -m benchmarks.kills [--kills 20] [--seed 0]
 
 The run has FP8 (emulated), checkpointed blocks, dropout, AdamW, shuffled data and several epochs, and keeps two
 checkpoints. One rank dies first, either just before one of the file operations of a save, or a random time after one.

@@ -42,7 +42,8 @@ def count(
     leaves = [("the input", x), *block.named_parameters()]
     if without := [name for name, leaf in leaves if leaf.numel() and leaf.grad is None]:
         raise RuntimeError(f"No gradient reached {without}, so the count would be too low")
-    return LEDGER.counts
+    counts, LEDGER.counts = LEDGER.counts, Counts()  # Building the next row's block must not add to these.
+    return counts
 
 
 class _Loss(torch.autograd.Function):
