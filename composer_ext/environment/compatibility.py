@@ -51,14 +51,18 @@ def lacks_cublas_symbol(te: object, cublas: object | None) -> bool:
     """Whether this TE's core wheel refers to a function that this cuBLAS does not have."""
     gap = data()["te"]["cublas_gap"]
     in_gap = series(gap["cublas_since"]) <= series(cublas) < series(gap["cublas_fixed"])
-    return in_gap and series(te) in map(series, gap["te"])
+    return in_gap and not before(te, gap["te_since"])
+
+
+def loads_with_cublas(te: object, cublas: object | None) -> bool:
+    return not lacks_cublas_symbol(te, cublas) or series(te) in map(series, data()["te"]["cublas_gap"]["te_that_loads"])
 
 
 def fitting_te(versions: Mapping[str, str], cuda: str | None) -> str:
     """The newest TE that works with the installed CUDA wheels. Without those, the one that asks least."""
     known, cudnn, cublas = data()["te"], versions.get(f"nvidia-cudnn-cu{series(cuda)[0]}"), cublas_13(versions, cuda)
     for te in known["releases"]:
-        if not before(cudnn, row_for(known["cudnn_since"], te)) and not lacks_cublas_symbol(te, cublas):
+        if not before(cudnn, row_for(known["cudnn_since"], te)) and loads_with_cublas(te, cublas):
             return te
     return known["releases"][-1]
 

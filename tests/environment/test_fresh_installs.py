@@ -62,6 +62,7 @@ def test_te_builds_beside_torch_2_7_and_every_symbol_resolves(environment):
     assert environment.files("transformer_engine/**/transformer_engine_torch*.so")
     (core,) = environment.files("transformer_engine/**/libtransformer_engine.so")
     wheels = os.pathsep.join(map(str, environment.files("nvidia/*/lib")))
-    linked = environment.run("ldd", "-r", core, LD_LIBRARY_PATH=wheels)
+    # TE loads NVRTC by itself, before its core.
+    linked = environment.run("ldd", "-r", core, LD_LIBRARY_PATH=wheels, LD_PRELOAD="libnvrtc.so.12")
     assert "libcublas" in linked
     assert [line for line in linked.splitlines() if "undefined symbol" in line or "not found" in line] == []

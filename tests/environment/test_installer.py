@@ -15,7 +15,7 @@ from composer_ext.environment.installer.steps import Machine, Request, Step, pla
 from composer_ext.environment.rules import judge
 from composer_ext.environment.toolchain import find_tools, obstacles
 from composer_ext.errors import install_command
-from tests.environment.machines import job, machine, newer, tools
+from tests.environment.machines import job, machine, newer, severities, tools
 from tests.expect import raises
 
 ROOT = Path(__file__).parents[2]
@@ -46,7 +46,7 @@ def test_beside_torch_2_7_te_is_built_with_what_that_torch_needs():
 
 @pytest.mark.parametrize(
     ("torch", "torchao", "cublas", "cudnn", "te"),
-    [("2.11.0", "0.17.0", "13.1.0.3", "9.19.0.56", "2.20.2"), ("2.16.0", "0.18.0", "13.4.3.11", "9.28.1.4", "2.21.0")],
+    [("2.11.0", "0.17.0", "13.1.0.3", "9.19.0.56", "2.19.0"), ("2.16.0", "0.18.0", "13.4.3.11", "9.28.1.4", "2.21.0")],
 )
 def test_the_checker_has_nothing_against_what_the_installer_picks(torch, torchao, cublas, cudnn, te):
     steps = plan(BOTH, host(torch, "13.0", {"nvidia-cublas": cublas, "nvidia-cudnn-cu13": cudnn}))
@@ -54,7 +54,7 @@ def test_the_checker_has_nothing_against_what_the_installer_picks(torch, torchao
     assert installing(FLASH, steps).command[-1] == f"{FLASH}==2.8.3"
     assert Requirement(fitting("torchao", torch)).specifier.contains(torchao)
     for backend in ("te", "torchao"):
-        assert judge(newer(torch, torchao, cublas, cudnn, te), job(backend)) == []
+        assert set(severities(newer(torch, torchao, cublas, cudnn, te, imports={}), job(backend)).values()) <= {"info"}
 
 
 @pytest.mark.parametrize("minor", range(7, 18))

@@ -156,10 +156,11 @@ def test_a_core_that_calls_a_function_that_torchs_cublas_lacks():
     def torch_2_11(te, **changes):
         return newer("2.11.0", "0.17.0", "13.1.0.3", "9.19.0", te, **changes)
 
-    assert severities(torch_2_11("2.21.0"), job()) == {"te-cublas": "warning"}
-    assert severities(torch_2_11("2.20.2"), job()) == {}
-    failure = {TE: "OSError: undefined symbol: cublasLtGroupedMatrixLayoutInit_internal"}
-    assert "ABI" not in only("te-import", judge(torch_2_11("2.14.0", failures=failure), job())).message
+    assert severities(torch_2_11("2.12.0"), job()) == {}
+    assert severities(torch_2_11("2.19.0"), job()) == {"te-cublas": "info"}
+    broken = torch_2_11("2.21.0", failures={TE: "OSError: undefined symbol: cublasLtGroupedMatrixLayoutInit_internal"})
+    assert severities(broken, job()) == {"te-cublas": "error", "te-import": "error"}
+    assert "ABI" not in only("te-import", judge(broken, job())).message
 
 
 def test_cuda_12_wheels_with_no_toolkit_need_a_variable_and_no_reinstall():

@@ -19,16 +19,19 @@ from tests.tiny import Block, Tiny, algorithm, loader, train
 HARNESS = ["gpu-missing", "te-packages", "cudnn-version"]
 
 
-def probed(recipe, cache_weights=False):
+def probed(recipe, cache_weights=False, fuse="auto"):
     fp8 = f"algorithms.fp8_ckpt.fp8={{fallback: null, recipe: {recipe}, cache_weights: {cache_weights}}}"
-    config = load_config("quickstart", [fp8, "model.d_model=64", "max_seq_len=32"])
+    config = load_config(
+        "quickstart", [fp8, f"algorithms.fp8_ckpt.fp8.fuse={fuse}", "model.d_model=64", "max_seq_len=32"]
+    )
     return probe(config, config.fp8_ckpt)
 
 
-@pytest.mark.parametrize("cache_weights", [False, True])
-def test_the_probe_passes_on_te(recipe, cache_weights):
-    findings = probed(recipe, cache_weights)
+@pytest.mark.parametrize(("cache_weights", "fuse"), [(False, "auto"), (True, "auto"), (True, False)])
+def test_the_probe_passes_on_te(recipe, cache_weights, fuse):
+    findings = probed(recipe, cache_weights, fuse)
     assert errors(findings) == []
+    assert ("4 layers ran fused" in findings[0].message) == bool(fuse)
     assert sum("bit for bit" in finding.message for finding in findings) == 2
     assert CALLS["fp8_gemm"] > 0
 

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from composer_ext.cli.trials.isolated import failure
 from composer_ext.cli.trials.miniature import FEW_BLOCKS, Sizes, names_a_block
+from composer_ext.core.fp8.convert import load_backend
 from composer_ext.core.options import Options
-from composer_ext.core.transform import transform
+from composer_ext.core.transform import compare_fused_blocks, transform
 from composer_ext.environment.collect import collect
 from composer_ext.environment.facts import TE, Import
 from composer_ext.environment.findings import Finding
@@ -40,6 +41,7 @@ class Steps:
     weight_errors: list[float] = field(default_factory=list)
     """For each FP8 layer, how far its output and its weight's gradient are from a plain matmul's."""
     layer_calls: int = 0
+    fused_layers: int = 0
     attention: str = ""
 
     @property
@@ -68,11 +70,15 @@ def probe(config: RunConfig, options: Options) -> list[Finding]:
     shape = (_STEPS, _MICROBATCHES, 1, min(config.max_seq_len, 1024 if device.type == "cuda" else 64))
     tokens = torch.randint(_VOCABULARY, shape, generator=torch.Generator().manual_seed(0)).to(device)
 
-    def steps(fp8: Mapping[str, Any] | None = None, **changes: Any) -> Steps:
-        return _train(copy.deepcopy(model), _probed(options, fp8 or {}, changes), config.precision_config, tokens)
+    def steps(fp8: Mapping[str, Any] | None = None, *, by_layer: bool = False, **changes: Any) -> Steps:
+        probed = _probed(options, fp8 or {}, changes)
+        return _train(copy.deepcopy(model), probed, config.precision_config, tokens, by_layer)
 
     try:
-        plain = steps()
+        compare_fused_blocks(model, _probed(options, {}, {}), load_backend(options, None), device)
+        plain = steps(by_layer=not options.fp8.fuses)
+        # A fused layer's parts have no outputs of their own to measure.
+        by_layer = steps({"fuse": False}, by_layer=True) if options.fp8.fuses else plain
         # What variation is left on a GPU is measured, so that it is not blamed on the checkpoint.
         noise = 3 * _gradient_error(steps(), plain) if device.type == "cuda" else 0
         exact = steps({"backend": "none", "cache_weights": False}) if options.fp8.abilities.is_fp8 else None
@@ -80,9 +86,13 @@ def probe(config: RunConfig, options: Options) -> list[Finding]:
         return [failure("probe-run", "The blocks do not run.", error)]
     where = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
     ran = f"{FEW_BLOCKS} blocks of width {sizes.width} took {_STEPS} steps on {where}. Attention: {plain.attention}."
+    if options.fp8.fuses:
+        ran += f" {plain.fused_layers} layers ran fused."
     findings = [Finding("probe-run", "info", ran)]
     if exact:
-        findings += _fp8_findings(options, plain, exact, "bf16" if device.type == "cuda" else "fp32")
+        findings += _fp8_findings(
+            options, by_layer, _gradient_error(plain, exact), "bf16" if device.type == "cuda" else "fp32"
+        )
     lacking = {"without a checkpoint": plain.lacking}
     for mode, reentrant in (("non-reentrant", False), ("reentrant", True)):
         try:
@@ -104,7 +114,7 @@ def probe(config: RunConfig, options: Options) -> list[Finding]:
 def _probed(options: Options, fp8: Mapping[str, Any], changes: Mapping[str, Any]) -> Options:
     """The YAML's backend and recipe on every block from the first step, eager and with no checkpoint."""
     exclude = [glob for glob in options.fp8.exclude if not names_a_block(glob)]
-    own = options.fp8.model_dump(include={"backend", "recipe", "cache_weights"}) | {"exclude": exclude}
+    own = options.fp8.model_dump(include={"backend", "recipe", "cache_weights", "fuse"}) | {"exclude": exclude}
     settings = {"fp8": own | dict(fp8), "checkpoint": {"targets": "none"}, "compile": False, "blocks": options.blocks}
     return Options.model_validate(settings | dict(changes))
 
@@ -114,7 +124,9 @@ def _checkpoint(options: Options, reentrant: bool) -> dict[str, Any]:
     return {"targets": "all", "reentrant": reentrant, "keep": keep, "offload": options.checkpoint.offload}
 
 
-def _train(model: Any, options: Options, precision_config: dict[str, Any] | None, tokens: Tensor) -> Steps:
+def _train(
+    model: Any, options: Options, precision_config: dict[str, Any] | None, tokens: Tensor, by_layer: bool
+) -> Steps:
     applied = transform(model, options, precision_config if options.fp8.recipe == "delayed" else None)
     result = Steps(attention=model.describe()["attention"])
 
@@ -122,20 +134,24 @@ def _train(model: Any, options: Options, precision_config: dict[str, Any] | None
         result.layer_calls += 1
 
     if options.compile_keywords is None:
-        for layer in (layer for block in applied.blocks.values() for layer in block.children()):
-            layer.register_forward_pre_hook(count)
+        # A hook would unfuse a fused layer or its norm. Attention's output projection is never fused.
+        in_blocks = {layer for block in applied.blocks.values() for layer in block.modules()}
+        for layer in in_blocks - applied.fusions.layers():
+            if any(weight.dim() == 2 for weight in layer.parameters(recurse=False)):
+                layer.register_forward_pre_hook(count)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     for step, batch in enumerate(tokens):
         torch.manual_seed(step)
         optimizer.zero_grad()
         # Two microbatches, so that weights cached in the first are used in the second.
         for index, microbatch in enumerate(batch):
-            if (step, index) == (_STEPS - 1, _MICROBATCHES - 1) and options.checkpoint.targets == "none":
+            if (step, index) == (_STEPS - 1, _MICROBATCHES - 1) and by_layer:
                 for layer in applied.layers.values():
                     layer.register_forward_hook(partial(_compare_with_plain_matmul, result))
             applied.forward_backward(partial(_loss, model, microbatch), new_step=index == 0)
         optimizer.step()
     result.gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
+    result.fused_layers = len(applied.fusions.layers())
     return result
 
 
@@ -152,14 +168,14 @@ def _compare_with_plain_matmul(result: Steps, layer: Any, inputs: tuple[Tensor],
     layer.weight.register_hook(lambda own: result.weight_errors.append(_error(own, incoming[-1].T.float() @ x.float())))
 
 
-def _fp8_findings(options: Options, plain: Steps, exact: Steps, precision: str) -> Iterator[Finding]:
-    active, layers = sum(error >= _LEAST_FP8_ERROR for error in plain.output_errors), len(plain.output_errors)
+def _fp8_findings(options: Options, by_layer: Steps, gradient_error: float, precision: str) -> Iterator[Finding]:
+    active, layers = sum(error >= _LEAST_FP8_ERROR for error in by_layer.output_errors), len(by_layer.output_errors)
     message = f"FP8 is active in {active} of {layers} layers ({options.fp8.backend}, {options.fp8.recipe})."
     yield _verdict("probe-fp8", 0 < active == layers, message)
     measures = {
-        "a layer's output": (max(plain.output_errors, default=0), _MOST_OUTPUT_ERROR),
-        "a layer's weight gradient": (max(plain.weight_errors, default=0), _MOST_WEIGHT_ERROR),
-        "the whole gradient": (_gradient_error(plain, exact), _MOST_GRADIENT_ERROR),
+        "a layer's output": (max(by_layer.output_errors, default=0), _MOST_OUTPUT_ERROR),
+        "a layer's weight gradient": (max(by_layer.weight_errors, default=0), _MOST_WEIGHT_ERROR),
+        "the whole gradient": (gradient_error, _MOST_GRADIENT_ERROR),
     }
     listed = "; ".join(f"{name} {error:.1%} (limit {limit:.0%})" for name, (error, limit) in measures.items())
     passed = all(error <= limit for error, limit in measures.values())

@@ -4,7 +4,14 @@ from collections.abc import Iterator
 
 from packaging.version import Version
 
-from composer_ext.environment.compatibility import before, cublas_13, data, lacks_cublas_symbol, row_for
+from composer_ext.environment.compatibility import (
+    before,
+    cublas_13,
+    data,
+    lacks_cublas_symbol,
+    loads_with_cublas,
+    row_for,
+)
 from composer_ext.environment.facts import TE, Facts
 from composer_ext.environment.findings import Finding
 from composer_ext.environment.rules.fixes import install_te, install_torch
@@ -65,8 +72,11 @@ def cublas(facts: Facts, job: RunSpec) -> Iterator[Finding]:
         return
     if lacks_cublas_symbol(te, present := cublas_13(facts.versions, cuda)):
         symbol = data()["te"]["cublas_gap"]["symbol"]
-        message = f"TE {te}'s core refers to {symbol}, which cuBLAS {present} lacks. A call to it ends the process."
-        yield Finding("te-cublas", "warning", message, install_te(facts))
+        message = f"TE {te}'s core refers to {symbol}, which cuBLAS {present} lacks."
+        if loads_with_cublas(te, present) or (TE in facts.imports and not facts.failure(TE)):
+            yield Finding("te-cublas", "info", f"{message} It is for grouped matmuls, which fp8_ckpt does not call.")
+        else:
+            yield Finding("te-cublas", "error", f"{message} So it does not load.", install_te(facts))
     if not before(te, "2.0") and before(te, "2.6") and before(cuda, "12.8"):
         message = f"TE {te}'s wheel assumes a newer cuBLAS than CUDA {cuda} may have: the first matmul can fail."
         yield Finding("te-cublas", "warning", message, f"Try it with `--probe`, or: {install_te(facts)}")
