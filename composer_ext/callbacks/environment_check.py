@@ -7,6 +7,8 @@ from composer.loggers import Logger
 from torch import nn
 
 from composer_ext.algorithm import FP8Checkpointing
+from composer_ext.compat.other_checkpoints import checkpoints_itself
+from composer_ext.compat.stock_fp8 import is_te_layer, reentrant_and_by_te, wraps_torch_checkpoint
 from composer_ext.core.options import Options
 from composer_ext.environment.findings import Finding, known_ids
 from composer_ext.environment.gate import agree, waivers
@@ -45,32 +47,26 @@ class EnvironmentCheck(Callback):
     def _stock_job(self, state: State, model_is_final: bool) -> RunSpec:
         # Widths are kept from before FSDP flattens the weights. An algorithm may still add TE layers after INIT.
         self._layers = self._layers or _te_layers(state.model)
-        has_none = model_is_final and not any(map(_is_te_layer, state.model.modules()))
-
-        def setting(name: str) -> object:
-            return getattr(state.fsdp_config, name, False)
-
-        reentrant = bool(setting("activation_checkpointing_reentrant"))
-        by_composer = bool(setting("activation_checkpointing"))
-        by_torch = by_composer and (reentrant or not setting("te_checkpoint_wrapper"))
+        has_none = model_is_final and not any(map(is_te_layer, state.model.modules()))
+        fsdp = state.fsdp_config
+        reentrant, by_te = reentrant_and_by_te(fsdp)
+        by_composer = fsdp is not None and fsdp.activation_checkpointing
+        by_torch = by_composer and (reentrant or not by_te)
         by_torch = by_torch or any(map(_wraps_te_in_torch_checkpoint, state.model.modules()))
         checkpoint = {"targets": "all" if by_composer else "none", "reentrant": reentrant}
+        sharded = fsdp is not None and fsdp.state_dict_type == "sharded"
         return RunSpec(
             Options.model_validate({"fp8": {"recipe": "delayed"}, "checkpoint": checkpoint}),
-            stock=StockFP8(torch_checkpoint=by_torch, sharded_save=setting("state_dict_type") == "sharded"),
+            stock=StockFP8(torch_checkpoint=by_torch, sharded_save=sharded),
             layers=self._layers or (() if has_none else None),
         )
-
-
-def _is_te_layer(module: nn.Module) -> bool:
-    return hasattr(module, "fp8_meta")
 
 
 def _te_layers(model: nn.Module) -> tuple[Layer, ...]:
     """One layer of each shape."""
     by_shape: dict[tuple[int, ...], Layer] = {}
     for name, module in model.named_modules():
-        for weight in module.parameters(recurse=False) if _is_te_layer(module) else ():
+        for weight in module.parameters(recurse=False) if is_te_layer(module) else ():
             if weight.dim() == 2:
                 by_shape.setdefault(weight.shape, Layer(name, weight.shape[1], weight.shape[0]))
     return tuple(by_shape.values())
@@ -78,7 +74,5 @@ def _te_layers(model: nn.Module) -> tuple[Layer, ...]:
 
 def _wraps_te_in_torch_checkpoint(module: nn.Module) -> bool:
     """Either torch's checkpoint_wrapper, or transformers' gradient checkpointing."""
-    function = getattr(module, "checkpoint_fn", None)
-    by_torch = getattr(getattr(function, "func", function), "__module__", None) == "torch.utils.checkpoint"
-    checkpoints = by_torch or getattr(module, "gradient_checkpointing", False) is True
-    return checkpoints and any(map(_is_te_layer, module.modules()))
+    checkpoints = wraps_torch_checkpoint(module) or checkpoints_itself(module)
+    return checkpoints and any(map(is_te_layer, module.modules()))

@@ -69,7 +69,7 @@ def test_the_probe_sees_a_first_matmul_or_an_attention_that_raises(monkeypatch):
     def fail(*_):
         raise RuntimeError("cuBLAS Error: an unsupported value or parameter was passed")
 
-    for owner, name in ((Attention, "_sdpa"), (TorchaoLinear, "forward")):
+    for owner, name in ((Attention, "forward"), (TorchaoLinear, "forward")):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, fail)
             (found,) = trial(probe, *SMALL)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from composer import Callback, Logger, State, Trainer
+from torch.distributed.tensor import DTensor
 
 from composer_ext.cli.trials.isolated import failure
 from composer_ext.cli.trials.miniature import FEW_BLOCKS, Sizes, names_a_block
@@ -83,9 +84,7 @@ def _fit(trainer: Trainer) -> dict[str, torch.Tensor]:
 
 def _weights(trainer: Trainer) -> dict[str, torch.Tensor]:
     weights: dict[str, Any] = dict(trainer.state.model.named_parameters())
-    return {
-        name: weight.full_tensor() if hasattr(weight, "full_tensor") else weight for name, weight in weights.items()
-    }
+    return {name: weight.full_tensor() if isinstance(weight, DTensor) else weight for name, weight in weights.items()}
 
 
 def _require_resumed(trainer: Trainer, batch: int, saved: dict[str, torch.Tensor]) -> None:
