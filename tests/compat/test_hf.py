@@ -1,10 +1,11 @@
-"""The loading rules are held against transformers' own loading in tests/train/models/test_hf.py too."""
+"""The loading rules are held against transformers' own loading in tests/train/models/test_hf_adapter.py too."""
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM
 
-from composer_ext.compat import hf
+from composer_ext.compat import hf, hf_files
 from tests.train.models.small_hf import config_of
 
 
@@ -22,9 +23,11 @@ def test_a_mask_function_is_told_the_queries():
     assert seen == [(5, torch.device("cpu"))]
 
 
-def test_a_mixtures_files_give_its_state_dict(tmp_path):
-    model = AutoModelForCausalLM.from_config(config_of("mixtral"))
+@pytest.mark.parametrize("family", ["mixtral", "gpt_neox"])
+def test_the_file_layout_is_that_of_save_pretrained(tmp_path, family):
+    model = AutoModelForCausalLM.from_config(config_of(family))
     model.save_pretrained(tmp_path)
-    stored = {key: tensor.clone for key, tensor in load_file(tmp_path / "model.safetensors").items()}
-    loaded = {name: read() for name, read in hf.by_model_names(model, stored).items()}
-    torch.testing.assert_close(loaded, dict(model.state_dict()), rtol=0, atol=0)
+    state, saved = dict(model.state_dict()), load_file(tmp_path / "model.safetensors")
+    torch.testing.assert_close(hf_files.to_file_layout(model, state), saved, rtol=0, atol=0)
+    stored = hf_files.from_file_layout(model, {key: tensor.clone for key, tensor in saved.items()})
+    torch.testing.assert_close({name: it.read() for name, it in stored.items()}, state, rtol=0, atol=0)

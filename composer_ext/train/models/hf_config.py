@@ -1,6 +1,7 @@
 """A Hugging Face model's config, with the YAML's overrides."""
 
 from collections.abc import Mapping
+from os.path import expanduser
 from typing import Any
 
 from transformers import AutoConfig, PretrainedConfig
@@ -9,11 +10,16 @@ from composer_ext.errors import ComposerExtError, did_you_mean
 from composer_ext.train.config.model import HFConfig
 
 
+def location(settings: HFConfig) -> str:
+    """transformers does not expand ~."""
+    return expanduser(settings.pretrained_model_name_or_path)  # noqa: PTH111  Path.expanduser may raise.
+
+
 def load_config(settings: HFConfig) -> PretrainedConfig:
     source = settings.pretrained_model_name_or_path
     try:
         config = AutoConfig.from_pretrained(
-            source, trust_remote_code=settings.trust_remote_code, token=settings.use_auth_token or None
+            location(settings), trust_remote_code=settings.trust_remote_code, token=settings.use_auth_token or None
         )
     except (OSError, ValueError) as error:
         raise not_loaded(source, error) from None

@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.utils import cached_file
 
-from composer_ext.compat.hf import by_model_names
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.train.config.model import HFConfig
+from composer_ext.train.models.hf_adapter import HFAdapter
+from composer_ext.train.models.hf_config import location
 from composer_ext.train.models.mpt_init import seed_for
 
 _SHARES = 16
@@ -51,25 +52,19 @@ def drawn_tensors(construct: Callable[[], Any], seed: int) -> Iterator[tuple[str
 
 def pretrained_tensors(construct: Callable[[], Any], settings: HFConfig) -> Iterator[tuple[str, Tensor]]:
     skeleton, _ = _partly_real(construct, (), 0)
-    source, prefix = settings.pretrained_model_name_or_path, f"{skeleton.base_model_prefix}."
-    # Files saved from the base model lack its prefix, and a tied weight is saved under any one of its names.
-    stored = {
-        key.removeprefix(prefix): read for key, read in by_model_names(skeleton, dict(_readers(settings))).items()
-    }
-    keys: dict[int, list[str]] = {}
-    for name, tensor in skeleton.state_dict(keep_vars=True).items():
-        keys.setdefault(id(tensor), []).append(name.removeprefix(prefix))
+    adapter, readers = HFAdapter(skeleton), dict(_readers(settings))
+    if lacking := adapter.lacking(readers):
+        more = f" and {len(lacking) - 1:,} more" if len(lacking) > 1 else ""
+        raise _mismatch(settings, f"They lack `{lacking[0]}`{more}.")
+    stored = adapter.from_files(readers)
     vocabulary = (skeleton.get_input_embeddings(), skeleton.get_output_embeddings())
     growable = {id(parameter) for layer in vocabulary for parameter in layer.parameters()}
 
     for name, tensor in (*skeleton.named_parameters(), *skeleton.named_buffers()):
-        read = next((stored[key] for key in keys.get(id(tensor), ()) if key in stored), None)
-        if read is None and not isinstance(tensor, nn.Parameter):
+        if name not in stored and not isinstance(tensor, nn.Parameter):
             yield name, tensor
             continue
-        if read is None:
-            raise _mismatch(source, f"They lack `{name}`.")
-        value = read().to(tensor.dtype, memory_format=torch.contiguous_format, copy=True)
+        value = stored[name].read().to(tensor.dtype, memory_format=torch.contiguous_format, copy=True)
         if settings.allow_embedding_resizing and id(tensor) in growable and len(value) < len(tensor):
             warn(
                 f"{name} grows from {len(value)} to {len(tensor)} rows. The new ones start as the mean of the old.",
@@ -77,7 +72,7 @@ def pretrained_tensors(construct: Callable[[], Any], settings: HFConfig) -> Iter
             )
             value = torch.cat((value, value.mean(0).expand(len(tensor) - len(value), *value.shape[1:])))
         if value.shape != tensor.shape:
-            raise _mismatch(source, f"`{name}` is {list(value.shape)} there and {list(tensor.shape)} here.")
+            raise _mismatch(settings, f"`{name}` is {list(value.shape)} there and {list(tensor.shape)} here.")
         yield name, value
 
 
@@ -103,7 +98,15 @@ def _partly_real(construct: Callable[[], Any], real: Collection[int], seed: int)
 def _readers(settings: HFConfig) -> Iterator[tuple[str, Callable[[], Tensor]]]:
     for path in _weight_files(settings):
         is_safetensors = path.endswith(".safetensors")
-        keys = safe_open(path, "pt").keys() if is_safetensors else _load_pickle(path)
+        try:
+            keys = safe_open(path, "pt").keys() if is_safetensors else _load_pickle(path)
+        except Exception as error:  # Each format has exceptions of its own.
+            raise ComposerExtError(
+                f"{path} can't be read as weights.",
+                str(error).partition("\n")[0],
+                "Download or copy it again. In a git clone, run `git lfs pull`.",
+                id="weights-unreadable",
+            ) from None
         for key in keys:
             yield key, partial(_read, path, key, is_safetensors)
 
@@ -119,7 +122,7 @@ def _load_pickle(path: str) -> dict[str, Tensor]:
 
 def _weight_files(settings: HFConfig) -> list[str]:
     source = settings.pretrained_model_name_or_path
-    fetch: Callable[[str], Any] = partial(cached_file, source, token=settings.use_auth_token or None)
+    fetch: Callable[[str], Any] = partial(cached_file, location(settings), token=settings.use_auth_token or None)
     errors = []
     for name in _WEIGHT_FILES:
         try:
@@ -127,6 +130,8 @@ def _weight_files(settings: HFConfig) -> list[str]:
             if not name.endswith(".json"):
                 return [path]
             return [fetch(shard) for shard in sorted(set(json.loads(Path(path).read_bytes())["weight_map"].values()))]
+        except (ValueError, KeyError, TypeError, AttributeError):
+            errors.append(f"{name} is not an index of weight files.")
         except OSError as error:
             errors.append(str(error).partition("\n")[0])
     raise ComposerExtError(
@@ -137,10 +142,14 @@ def _weight_files(settings: HFConfig) -> list[str]:
     )
 
 
-def _mismatch(source: str, cause: str) -> ComposerExtError:
+def _mismatch(settings: HFConfig, cause: str) -> ComposerExtError:
+    if settings.config_overrides:
+        fix = "Undo the `config_overrides` that change its shape"
+    else:
+        fix = "Check that the files are whole and go with their config.json"
     return ComposerExtError(
-        f"The weights of `{source}` do not fit the model.",
+        f"The weights of `{settings.pretrained_model_name_or_path}` do not fit the model.",
         cause,
-        "Undo the `config_overrides` that change its shape, or set model.pretrained=false.",
+        f"{fix}, or set model.pretrained=false.",
         id="weights-mismatch",
     )
