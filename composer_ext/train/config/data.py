@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
+from os import fsencode
+from os.path import expanduser
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from composer_ext.core.sizes import parse_size
 from composer_ext.core.unsupported import FOUNDRY_ROUTE
@@ -33,12 +35,26 @@ def _name(value: Any) -> Any:
     return str(value) if type(value) is int else None if value == "" else value
 
 
-Name = Annotated[str | None, BeforeValidator(_name)]
-Count = Annotated[PositiveInt, BeforeValidator(_count)]
+def _possible_path(value: str | None) -> str | None:
+    """Refuses what no file could be called, for which pathlib would raise."""
+    if value is None or "://" in value:
+        return value
+    if "\0" in value or len(fsencode(value)) > 4000 or any(len(fsencode(part)) > 255 for part in value.split("/")):
+        raise ValueError("This is not a path: it is too long, or has a NUL.")
+    if value.startswith("~") and expanduser(value) == value:  # noqa: PTH111  Path.expanduser would raise.
+        raise ValueError(f"There is no home folder for `{value.split('/')[0]}`. Your own is ~/.")
+    return value
+
+
+Name = Annotated[str | None, BeforeValidator(_name), AfterValidator(_possible_path)]
+Count = Annotated[int, Field(gt=0, le=10**15), BeforeValidator(_count)]
+TokenId = Annotated[int, Field(ge=0, lt=2**32)]
+# The system's calls take a wait as 32 bits of milliseconds.
+Seconds = Annotated[float, Field(le=2e6)]
 
 
 class TokenizerConfig(Section):
-    name: str = BYTES
+    name: Annotated[str, AfterValidator(_possible_path)] = BYTES
     """`bytes`, a Hugging Face name, or a folder with a saved tokenizer."""
     kwargs: Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})] = Field(default_factory=dict)
     """Keywords for Hugging Face's `AutoTokenizer.from_pretrained`."""
@@ -59,10 +75,10 @@ class SourceConfig(Section):
     remote: Name = None
     """Where MDS shards are downloaded from: a URL that mosaicml-streaming knows, or a folder."""
     split: Name = None
-    """A subfolder or file of `local`. Text that has none is divided into `train` and a held-out `val`."""
+    """A subfolder of `local`, or a word in its files' names. Text without splits is divided into `train` and `val`."""
     download_retry: PositiveInt = 2
     """Attempts to download a shard."""
-    download_timeout: PositiveFloat = 60
+    download_timeout: Annotated[Seconds, Field(gt=0)] = 60
     """Seconds allowed for a shard's download."""
     validate_hash: str | None = None
     """A hash from the MDS index, such as xxh64, to check each download against."""
@@ -100,9 +116,9 @@ class DatasetConfig(SourceConfig):
     """Samples in an epoch; as many as the data has when null."""
     sampling_method: Literal["balanced", "fixed"] = "balanced"
     """Where an epoch takes part of a stream: a new part each epoch, or always the same."""
-    eos_token_id: NonNegativeInt | None = None
+    eos_token_id: TokenId | None = None
     """Add `sequence_id` to each batch, with a new sequence after this token."""
-    bos_token_id: NonNegativeInt | None = None
+    bos_token_id: TokenId | None = None
     """Add `sequence_id` to each batch, with a new sequence at this token."""
     token_encoding_type: Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"] = "int64"
     """The type of the ids in an MDS `tokens` column that is stored as plain bytes."""
@@ -156,15 +172,15 @@ class LoaderConfig(Section):
     dataset: DatasetConfig
     drop_last: bool | None = None
     """Leave out an epoch's last, smaller batch. When null: true for training, false for evaluation."""
-    num_workers: NonNegativeInt = 0
+    num_workers: Annotated[int, Field(ge=0, le=1024)] = 0
     """Processes that read ahead for each rank."""
     pin_memory: bool = True
     """On a GPU, put batches in pinned memory."""
-    prefetch_factor: PositiveInt | None = 2
+    prefetch_factor: Annotated[int, Field(gt=0, le=2**16)] | None = 2
     """Batches that each worker reads ahead."""
     persistent_workers: bool = True
     """Keep the workers between epochs."""
-    timeout: Annotated[float, Field(ge=0)] = 0
+    timeout: Annotated[Seconds, Field(ge=0)] = 0
     """Seconds to wait for a worker's batch; 0 waits for ever."""
 
     @model_validator(mode="before")

@@ -5,27 +5,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, chain, islice, repeat
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import Dataset, DistributedSampler
 
 from composer_ext.errors import ComposerExtError, warn
-from composer_ext.train.config.data import DatasetConfig
 from composer_ext.train.data.cache import digest
+from composer_ext.train.data.collate import Batch, collate
 from composer_ext.train.data.order import Order
-from composer_ext.train.data.source import Source
+from composer_ext.train.data.source import Sample, Source
 
 STATE_VERSION = 1
-IGNORED_LABEL = -100
-Batch = dict[str, Any]
 
 
 class TokenDataset(Dataset):
-    def __init__(
-        self, sources: Sequence[Source], order: Order, config: DatasetConfig, max_seq_len: int, vocab_size: int
-    ) -> None:
-        self.sources, self.order, self.max_seq_len = sources, order, max_seq_len
-        self._config, self._vocab_size = config, vocab_size
+    def __init__(self, sources: Sequence[Source], order: Order, vocab_size: int) -> None:
+        self.sources, self.order, self._vocab_size = sources, order, vocab_size
         self._starts = [0, *accumulate(map(len, sources))]
         settings = [order.counts, order.same_choice, order.shuffle and (order.seed, order.block)]
         self.identity = digest([[source.identity for source in sources], settings])
@@ -34,34 +27,19 @@ class TokenDataset(Dataset):
     def __len__(self) -> int:
         return len(self.order)
 
-    def __getitems__(self, samples: list[int]) -> Batch | ComposerExtError:
+    def __getitems__(self, numbers: list[int]) -> Batch | ComposerExtError:
         """A whole batch. A worker would turn our error into a traceback, so it travels in the batch's place."""
         try:
-            return self._batch([self.row(sample) for sample in samples])
+            return collate([self.sample(number) for number in numbers])
         except ComposerExtError as error:
             return error
 
-    def row(self, sample: int) -> np.ndarray:
-        index = bisect_right(self._starts, sample) - 1
-        ids = self.sources[index][sample - self._starts[index]]
-        for extreme in (ids.min(initial=0), ids.max(initial=0)):
+    def sample(self, number: int) -> Sample:
+        index = bisect_right(self._starts, number) - 1
+        sample = self.sources[index][number - self._starts[index]]
+        for extreme in (sample.ids.min(), sample.ids.max()):
             require_in_vocabulary(int(extreme), self._vocab_size, self.sources[index].name)
-        return ids
-
-    def _batch(self, rows: list[np.ndarray]) -> Batch:
-        # Padding is on the right, where causal attention never looks, so no attention mask is needed.
-        labels = np.full((len(rows), self.max_seq_len), IGNORED_LABEL, np.int64)
-        for index, row in enumerate(rows):
-            labels[index, : len(row)] = row
-        batch: Batch = {"input_ids": torch.from_numpy(labels.clip(min=0)), "labels": torch.from_numpy(labels)}
-        if self._config.eos_token_id is not None:
-            ends = labels == self._config.eos_token_id
-            batch["sequence_id"] = torch.from_numpy(ends.cumsum(axis=1) - ends)
-        elif self._config.bos_token_id is not None:
-            batch["sequence_id"] = torch.from_numpy((labels == self._config.bos_token_id).cumsum(axis=1))
-        if any(len(row) < self.max_seq_len for row in rows):
-            batch["lengths"] = [len(row) for row in rows]
-        return batch
+        return sample
 
     def state_dict(self, num_samples: int, from_beginning: bool) -> dict[str, Any]:
         """Composer passes the samples that all ranks have done in this epoch."""
@@ -111,13 +89,6 @@ def raise_if_failed(batch: Batch | ComposerExtError) -> Batch:
     if isinstance(batch, ComposerExtError):
         raise batch
     return batch
-
-
-def count_tokens(batch: Batch) -> dict[str, int]:
-    """From shapes and Python numbers: a microbatch is on the device by now, and reading it would synchronise."""
-    rows, width = batch["input_ids"].shape
-    lengths = [min(length, width) for length in batch["lengths"]] if "lengths" in batch else [width] * rows
-    return {"total": sum(lengths), "loss_generating": sum(max(length - 1, 0) for length in lengths)}
 
 
 def require_in_vocabulary(token_id: int, vocab_size: int, name: str) -> None:

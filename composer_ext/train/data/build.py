@@ -15,20 +15,17 @@ from torch.utils.data import DataLoader
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.parallel.layout import RankLayout
 from composer_ext.train.config.data import BUILTIN, SCHEDULER_HINTS, DatasetConfig, LoaderConfig, StreamConfig
-from composer_ext.train.data.batches import (
-    RankSampler,
-    TokenDataset,
-    count_tokens,
-    raise_if_failed,
-    require_in_vocabulary,
-)
+from composer_ext.train.data.batches import RankSampler, TokenDataset, raise_if_failed, require_in_vocabulary
+from composer_ext.train.data.collate import count_tokens
 from composer_ext.train.data.mds import DiskLimit, MDSSource, is_mds
 from composer_ext.train.data.order import Order
-from composer_ext.train.data.source import Source
+from composer_ext.train.data.source import SampleFormat, Source
 from composer_ext.train.data.text import BUILTIN_NAME, builtin_source, text_source
 from composer_ext.train.data.tokenizer import Tokenizer
 
 _BUILTIN_EPOCH_BATCHES = 100
+# At any of these limits, one rank's order or batch takes several GiB.
+_MOST_SHARD_USES, _MOST_BLOCK_SAMPLES, _MOST_BATCH_TOKENS = 2**26, 2**28, 2**30
 
 
 def build_loader(
@@ -52,7 +49,13 @@ def build_loader(
     length = settings.max_seq_len or max_seq_len
     drop_last = train if config.drop_last is None else config.drop_last
     limit = DiskLimit(settings.cache_limit) if settings.cache_limit else None
-    sources = [_source(stream, settings, tokenizer, length, vocab_size, train, limit) for stream in settings.sources]
+    form = SampleFormat(length, settings.eos_token_id, settings.bos_token_id)
+    try:
+        sources = [_source(stream, settings, tokenizer, form, vocab_size, train, limit) for stream in settings.sources]
+    except OSError as error:
+        raise ComposerExtError(
+            f"{error.filename} can't be read.", f"{error.strerror}.", "Mend or remove it.", id="data-unreadable"
+        ) from None
     if limit:
         limit.require_room(settings.shuffle_block_size if settings.shuffle else 0)
 
@@ -68,6 +71,8 @@ def build_loader(
             f"Add data, or lower max_seq_len or {'global_train_batch_size' if train else 'device_eval_batch_size'}.",
             id="data-too-small",
         )
+    _require_within_limits(settings, sources, counts, device_batch_size * length)
+    _warn_of_unused_streams(settings, sources, counts)
     order = Order(
         [source.shard_sizes for source in sources],
         counts,
@@ -76,7 +81,7 @@ def build_loader(
         settings.shuffle_block_size,
         same_choice=settings.sampling_method == "fixed",
     )
-    dataset = TokenDataset(sources, order, settings, length, vocab_size)
+    dataset = TokenDataset(sources, order, vocab_size)
     _require_same_on_all_ranks(dataset)
     loader = DataLoader(
         dataset,
@@ -110,7 +115,7 @@ def _source(
     stream: StreamConfig,
     settings: DatasetConfig,
     tokenizer: Tokenizer,
-    length: int,
+    form: SampleFormat,
     vocab_size: int,
     train: bool,
     limit: DiskLimit | None,
@@ -121,11 +126,13 @@ def _source(
             raise ComposerExtError(
                 f"{stream.remote} would not be read.", cause, "Set `local` to a folder, or null.", id="remote-unused"
             )
-        text = builtin_source(stream.split, tokenizer, length, train)
+        text = builtin_source(stream.split, tokenizer, form, train)
     elif is_mds(stream):
-        return MDSSource(stream, tokenizer, length, settings.token_encoding_type, limit)
+        shards = MDSSource(stream, tokenizer, form, settings.token_encoding_type, limit)
+        shards.report(train)
+        return shards
     elif (local := Path(str(stream.local)).expanduser()).exists():
-        text = text_source(local, stream.split, tokenizer, length, train)
+        text = text_source(local, stream.split, tokenizer, form, train)
     else:
         raise ComposerExtError(
             f"There is no data at {stream.local}.",
@@ -151,6 +158,45 @@ def _counts(settings: DatasetConfig, sizes: Sequence[int]) -> list[int]:
     total = settings.epoch_size or sum(weights if streams[0][0].proportion is None else sizes)
     edges = [round(Fraction(edge * total) / (sum(weights) or 1)) for edge in accumulate(weights, initial=0)]
     return [stop - start for start, stop in pairwise(edges)]
+
+
+def _require_within_limits(
+    settings: DatasetConfig, sources: Sequence[Source], counts: Sequence[int], batch_tokens: int
+) -> None:
+    uses = sum(count // len(source) * len(source.shard_sizes) for source, count in zip(sources, counts, strict=True))
+    if uses > _MOST_SHARD_USES:
+        raise ComposerExtError(
+            f"An epoch of {sum(counts):,} samples is too long to put in order.",
+            f"The data has {sum(map(len, sources)):,} samples, so its shards would be used {uses:,} times. "
+            f"The limit is {_MOST_SHARD_USES:,}.",
+            "Lower the dataset's epoch_size, `repeat` or `choose`: they count samples, and `b` is a billion. "
+            "max_duration sets the length of the run.",
+            id="data-too-large",
+        )
+    if (block := min(settings.shuffle_block_size, sum(counts))) > _MOST_BLOCK_SAMPLES:
+        raise ComposerExtError(
+            f"A block of {block:,} samples is too large to shuffle.",
+            f"Every rank holds its order in memory, and the limit is {_MOST_BLOCK_SAMPLES:,}.",
+            "Lower the dataset's shuffle_block_size.",
+            id="data-too-large",
+        )
+    if batch_tokens > _MOST_BATCH_TOKENS:
+        raise ComposerExtError(
+            f"A batch of {batch_tokens:,} tokens on each rank is too large.",
+            f"The limit is {_MOST_BATCH_TOKENS:,}.",
+            "Lower max_seq_len or the batch size, which counts samples.",
+            id="data-too-large",
+        )
+
+
+def _warn_of_unused_streams(settings: DatasetConfig, sources: Sequence[Source], counts: Sequence[int]) -> None:
+    for stream, source, count in zip(settings.sources, sources, counts, strict=True):
+        if not count and 0 not in (stream.proportion, stream.repeat, stream.choose):
+            warn(
+                f"No sample of {source.name} is used: its share of an epoch is less than one. "
+                "Raise its `proportion` or `repeat`, or the dataset's epoch_size.",
+                id="stream-unused",
+            )
 
 
 def _workers(config: LoaderConfig) -> dict[str, Any]:

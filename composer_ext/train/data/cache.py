@@ -29,7 +29,16 @@ _BATCH_CHARACTERS = 2**20
 
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "composer-ext")
-    return Path(os.environ.get("COMPOSER_EXT_CACHE") or default).expanduser()
+    folder = Path(os.environ.get("COMPOSER_EXT_CACHE") or default)
+    try:
+        return folder.expanduser()
+    except RuntimeError:
+        raise ComposerExtError(
+            f"The token cache can't be in {folder}.",
+            f"There is no home folder for {folder.parts[0]}.",
+            "Set COMPOSER_EXT_CACHE to another folder.",
+            id="cache-unwritable",
+        ) from None
 
 
 def digest(value: Any) -> str:
@@ -94,11 +103,14 @@ def cached_tokens(files: Sequence[Path], tokenizer: Tokenizer) -> TokenFile:
     path = cache_folder() / "tokens" / f"{digest([tokenizer.identity, *map(str, files)])}.tokens"
     stats = [file.stat() for file in files]
     stamp = digest([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
+    # A whole cache needs no lock, so its folder may be read-only.
+    if (cache := _open_if_current(path, stamp)) is not None:
+        _meet_other_ranks()  # Those that found no cache wait in `_turn`.
+        return cache
     try:
         with _turn(path):
-            with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # A damaged cache is made again.
-                if (cache := TokenFile(path)).stamp == stamp:
-                    return cache
+            if (cache := _open_if_current(path, stamp)) is not None:
+                return cache
             notice(f"Tokenizing {files[0] if len(files) == 1 else f'{len(files):,} files'} once, into {path}")
             with _progress(sum(stat.st_size for stat in stats)) as advance:
                 pieces = (piece for file in files for piece in read_pieces(file, advance))
@@ -111,6 +123,18 @@ def cached_tokens(files: Sequence[Path], tokenizer: Tokenizer) -> TokenFile:
             "Make room there, or set COMPOSER_EXT_CACHE to another folder.",
             id="cache-unwritable",
         ) from None
+
+
+def _open_if_current(path: Path, stamp: str) -> TokenFile | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):  # A damaged cache is made again.
+        if (cache := TokenFile(path)).stamp == stamp:
+            return cache
+    return None
+
+
+def _meet_other_ranks() -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
 
 
 @contextmanager
@@ -127,8 +151,7 @@ def _turn(path: Path) -> Iterator[None]:
                 lock.acquire(blocking=False)
             except Timeout:
                 notice(f"Waiting for another process to finish {path}")
-        if torch.distributed.is_initialized():
-            torch.distributed.barrier()
+        _meet_other_ranks()
         with lock:
             yield
     finally:

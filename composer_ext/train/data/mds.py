@@ -17,14 +17,17 @@ from composer_ext.core.sizes import format_size
 from composer_ext.errors import ComposerExtError, missing_extra, warn
 from composer_ext.train.config.data import StreamConfig
 from composer_ext.train.data.cache import cache_folder, digest
+from composer_ext.train.data.files import MDS_INDEX, announce, entries_beside
+from composer_ext.train.data.source import Sample, SampleFormat
 from composer_ext.train.data.tokenizer import Tokenizer
 
-_INDEX = "index.json"
 _READ_ATTEMPTS = 8
 
 
 def is_mds(stream: StreamConfig) -> bool:
-    return bool(stream.remote) or Path(str(stream.local), stream.split or "", _INDEX).expanduser().is_file()
+    with suppress(OSError):  # Reading the folder as text then says what is wrong with it.
+        return bool(stream.remote) or Path(str(stream.local), stream.split or "", MDS_INDEX).expanduser().is_file()
+    return False
 
 
 class DiskLimit:
@@ -64,13 +67,13 @@ class MDSSource:
     """Rows with a `tokens` or a `text` column, as llm-foundry's converters write them. A row is a sample."""
 
     def __init__(
-        self, config: StreamConfig, tokenizer: Tokenizer, length: int, bytes_dtype: str, limit: DiskLimit | None
+        self, config: StreamConfig, tokenizer: Tokenizer, form: SampleFormat, bytes_dtype: str, limit: DiskLimit | None
     ) -> None:
         try:
             from streaming.base.world import World
         except ImportError:
             raise missing_extra("Reading MDS shards", "mosaicml-streaming", "streaming") from None
-        self._config, self._tokenizer, self._length, self._bytes_dtype = config, tokenizer, length, bytes_dtype
+        self._config, self._tokenizer, self._form, self._bytes_dtype = config, tokenizer, form, bytes_dtype
         self._local = Path(config.local or cache_folder() / "mds" / digest(config.remote)).expanduser().resolve()
         remote = config.remote
         if remote and ":/" not in remote:
@@ -83,12 +86,13 @@ class MDSSource:
         self.origins = {self.name: (0.0, 1.0)}
 
         folder = self._local / (config.split or "")
-        with self._explained(_INDEX):
+        with self._explained(MDS_INDEX):
             if self._remote:
                 folder.mkdir(parents=True, exist_ok=True)
-            with _lock(folder / _INDEX) if self._remote else nullcontext():
+            with _lock(folder / MDS_INDEX) if self._remote else nullcontext():
                 self._claim(folder)
                 shards = self._stream().get_shards(World(1, 1, 1, 0), allow_unsafe_types=False)
+        self._listed = {folder / file.basename for shard in shards for file in (shard.raw_data, shard.zip_data) if file}
         self._shards = [shard for shard in shards if len(shard)]
         if not self._shards:
             raise ComposerExtError(
@@ -101,7 +105,7 @@ class MDSSource:
         self._ends = np.cumsum(self.shard_sizes)
         if self._limit:
             self._limit.shards += self._shards
-        first = self._row(0)
+        first, length = self._row(0), form.length
         contents = [(len(shard), shard.raw_data.bytes, shard.raw_data.hashes) for shard in self._shards]
         self.identity = digest([contents, length, self._ids(first)[:length].tolist()])
         if "text" in first:
@@ -119,8 +123,18 @@ class MDSSource:
     def __len__(self) -> int:
         return int(self._ends[-1])
 
-    def __getitem__(self, index: int) -> np.ndarray:
-        return self._ids(self._row(index))[: self._length]
+    def __getitem__(self, index: int) -> Sample:
+        return self._form.sample(self._ids(self._row(index)))
+
+    def report(self, train: bool) -> None:
+        """Say what is read, and name the shards that the index does not list. A remote is not searched for those."""
+        folder, left = self._local / (self._config.split or ""), []
+        if not self._remote:
+            left = entries_beside(self._local, [folder]) if self._config.split else []
+            unlisted = sorted({*folder.rglob("*.mds*")} - self._listed)
+            left += [file for file in unlisted if not file.name.startswith(".") and file.parent.name != ".locks"]
+        shards = f"the shards that {Path(self._config.split or '', MDS_INDEX)} lists"
+        announce(self._local, self._config.split, shards, left, train)
 
     def _ids(self, row: dict[str, Any]) -> np.ndarray:
         if isinstance(text := row.get("text"), str | bytes):
@@ -171,14 +185,14 @@ class MDSSource:
         if not self._remote or not access(folder, W_OK):
             return
         record = folder / ".locks" / "remote"
-        if record.exists() and (folder / _INDEX).exists() and record.read_text() != digest(self.name):
+        if record.exists() and (folder / MDS_INDEX).exists() and record.read_text() != digest(self.name):
             raise ComposerExtError(
                 f"{self.name} would not be read.",
                 f"{folder} holds shards from another remote.",
                 "Give each remote a `local` folder of its own, or delete this one.",
                 id="remote-unused",
             )
-        if not (folder / _INDEX).exists():
+        if not (folder / MDS_INDEX).exists():
             record.write_text(digest(self.name))
 
     def _stream(self) -> Any:

@@ -1,8 +1,42 @@
-"""What text and MDS shards have in common."""
+"""What text and MDS shards have in common: they give samples."""
 
-from typing import Protocol
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
+
+
+class Sample(NamedTuple):
+    """A row of a batch. Each array has max_seq_len entries."""
+
+    ids: np.ndarray
+    length: int
+    """How many of the ids are real. Padding comes after them, where causal attention never looks."""
+    loss_mask: np.ndarray
+    """True for each token that the model learns to predict."""
+    document_starts: np.ndarray | None
+    """True for each token that begins a new document. None where documents are not kept apart."""
+
+
+@dataclass(frozen=True)
+class SampleFormat:
+    """How plain tokens become a sample: all of them are learnt, and one id may separate documents."""
+
+    length: int
+    eos_token_id: int | None
+    bos_token_id: int | None
+
+    def sample(self, tokens: np.ndarray) -> Sample:
+        count = min(len(tokens), self.length)
+        ids = np.zeros(self.length, tokens.dtype)
+        ids[:count] = tokens[:count]
+        real = np.arange(self.length) < count
+        starts = None
+        if self.eos_token_id is not None:
+            starts = np.concatenate([[False], ((ids == self.eos_token_id) & real)[:-1]])
+        elif self.bos_token_id is not None:
+            starts = (ids == self.bos_token_id) & real
+        return Sample(ids, count, real, starts)
 
 
 class Source(Protocol):
@@ -17,6 +51,4 @@ class Source(Protocol):
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> np.ndarray:
-        """One sample's ids, at most max_seq_len of them."""
-        ...
+    def __getitem__(self, index: int) -> Sample: ...

@@ -1,7 +1,6 @@
 """Samples from text: the built-in corpus, or the user's files."""
 
 import hashlib
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,13 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from composer_ext.console import notice
-from composer_ext.errors import ComposerExtError, warn
+from composer_ext.errors import ComposerExtError
 from composer_ext.train.data.cache import TokenFile, cached_tokens, digest, tokenize
-from composer_ext.train.data.documents import SUFFIXES, cut_document
+from composer_ext.train.data.documents import cut_document
+from composer_ext.train.data.files import report, select_files
+from composer_ext.train.data.source import Sample, SampleFormat
+from composer_ext.train.data.splits import TRAIN, kind_of_split
 from composer_ext.train.data.tokenizer import Tokenizer
 
 BUILTIN_NAME = "the built-in corpus"
-_SPLIT_NAME = re.compile(r"(?P<train>train(ing)?)|(?P<held_out>val|valid|validation|eval|dev|test)", re.IGNORECASE)
 _SHARD_SAMPLES = 256
 
 
@@ -23,9 +24,16 @@ class TextSource:
     """A run of tokens, cut into samples. Evaluation keeps the last, shorter one."""
 
     def __init__(
-        self, name: str, files: Sequence[object], tokens: TokenFile | np.ndarray, span: range, length: int, train: bool
+        self,
+        name: str,
+        files: Sequence[object],
+        tokens: TokenFile | np.ndarray,
+        span: range,
+        form: SampleFormat,
+        train: bool,
     ) -> None:
-        self.name, self._tokens, self._span, self._length = name, tokens, span, length
+        self.name, self._tokens, self._span, self._form = name, tokens, span, form
+        length = form.length
         if isinstance(tokens, TokenFile):
             content, self.largest_id = tokens.identity, tokens.largest_id
         else:
@@ -45,12 +53,12 @@ class TextSource:
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, index: int) -> np.ndarray:
-        sample = self._span[index * self._length : (index + 1) * self._length]
-        return self._tokens[sample.start : sample.stop]
+    def __getitem__(self, index: int) -> Sample:
+        part = self._span[index * self._form.length : (index + 1) * self._form.length]
+        return self._form.sample(self._tokens[part.start : part.stop])
 
 
-def builtin_source(split: str | None, tokenizer: Tokenizer, length: int, train: bool) -> TextSource:
+def builtin_source(split: str | None, tokenizer: Tokenizer, form: SampleFormat, train: bool) -> TextSource:
     """The Python language reference, which comes with Python."""
     from pydoc_data.topics import topics
 
@@ -63,12 +71,13 @@ def builtin_source(split: str | None, tokenizer: Tokenizer, length: int, train: 
             f"Training on {BUILTIN_NAME}: {len(span):,} tokens of Python's documentation, enough only to try things "
             "out. For real data, set the dataset's `local` (in the shipped YAMLs: variables.data_local=PATH)."
         )
-    return TextSource(BUILTIN_NAME, [BUILTIN_NAME], tokens, span, length, train)
+    return TextSource(BUILTIN_NAME, [BUILTIN_NAME], tokens, span, form, train)
 
 
-def text_source(local: Path, split: str | None, tokenizer: Tokenizer, length: int, train: bool) -> TextSource:
-    own_split = _entries_of_split(local, split) if split and local.is_dir() else []
-    files = _text_files(own_split or [local])
+def text_source(local: Path, split: str | None, tokenizer: Tokenizer, form: SampleFormat, train: bool) -> TextSource:
+    selection = select_files(local, split)
+    report(local, split, selection, train)
+    files = list(dict.fromkeys(file.resolve() for file in selection.read))
     name = f"{local} (split {split})" if split else str(local)
     tokens = cached_tokens(files, tokenizer)
     if not len(tokens):
@@ -76,78 +85,18 @@ def text_source(local: Path, split: str | None, tokenizer: Tokenizer, length: in
             f"There is no text in {name}.", "Every file is empty or blank.", "Check `local`.", id="data-empty"
         )
     span = range(len(tokens))
-    if split and not own_split:
+    if split and selection.whole:
         span = _divide(len(tokens), split, str(local))
         part = f"{'last' if span.start else 'first'} {len(span):,} of its {len(tokens):,} tokens"
         notice(f"{local} has no splits of its own, so `{split}` is the {part}.")
-    return TextSource(name, files, tokens, span, length, train)
+    return TextSource(name, files, tokens, span, form, train)
 
 
 def _divide(count: int, split: str, name: str) -> range:
     """The last hundredth is held out; of a small corpus, up to a tenth."""
     cut = count - max(count // 100, min(count // 10, 2**16))
-    if not (kind := _kind_of(split)):
+    if not (kind := kind_of_split(re.split(r"[-._]", split)[0])):
         raise ComposerExtError(
             f"There is no split `{split}` in {name}.", "Nothing has that name.", "Use train or val.", id="split-missing"
         )
-    return range(cut) if kind == "train" else range(cut, count)
-
-
-def _kind_of(name: str) -> str | None:
-    match = _SPLIT_NAME.fullmatch(re.split(r"[-._]", name)[0])
-    return match.lastgroup if match else None
-
-
-def _entries_of_split(folder: Path, split: str) -> list[Path]:
-    """The subfolder `val`, or files such as val.txt and val-003.jsonl. Empty when the folder has no splits at all."""
-    if (folder / split).exists():
-        return [folder / split]
-    entries = sorted(entry for entry in folder.iterdir() if entry.is_dir() or entry.suffix.lower() in SUFFIXES)
-    found = [entry for entry in entries if re.match(rf"{re.escape(split)}([-.]|_[0-9])", entry.name)]
-    others = [entry.name for entry in entries if _kind_of(entry.name) or (entry / "index.json").exists()]
-    if others and not found:
-        raise ComposerExtError(
-            f"There is no split `{split}` in {folder}.",
-            f"It has {', '.join(others[:10])}.",
-            "Set the dataset's `split` to one that is there, or add it. `eval_loader=null` turns evaluation off.",
-            id="split-missing",
-        )
-    return found
-
-
-def _text_files(roots: list[Path]) -> list[Path]:
-    found: list[Path] = []
-    for root in roots:
-        found += _walk(root) if root.is_dir() else [root]
-    files = [file for file in found if file.suffix.lower() in SUFFIXES and file.is_file()]
-    others = sorted({*found} - {*files})
-    if shards := [str(file.parent) for file in others if file.name == "index.json"]:
-        cause = f"It has MDS shards in subfolders: {', '.join(shards[:10])}."
-        raise ComposerExtError(
-            f"{roots[0]} is not one dataset.", cause, "Name a subfolder in the dataset's `split`.", id="data-ambiguous"
-        )
-    if not files:
-        raise ComposerExtError(
-            f"There is no data in {roots[0]}.",
-            f"{others[0].name} is not a .txt or .jsonl file, or an MDS index." if others else "The folder is empty.",
-            "Point `local` at a .txt or .jsonl file, a folder of them, or a folder of MDS shards.",
-            id="data-missing",
-        )
-    if others:
-        warn(f"Only .txt and .jsonl files are read. {len(others):,} left out, such as {others[0]}.", id="files-unused")
-    return list(dict.fromkeys(file.resolve() for file in files))
-
-
-def _walk(root: Path) -> list[Path]:
-    """The files under `root` that are not hidden, in an order that is the same on every machine."""
-
-    def fail(error: OSError) -> None:
-        raise ComposerExtError(
-            f"{error.filename} can't be read.", f"{error.strerror}.", "Mend or remove the folder.", id="data-unreadable"
-        )
-
-    found = []
-    for folder, subfolders, names in os.walk(root, onerror=fail, followlinks=True):
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        found += [Path(folder, name) for name in names if not name.startswith(".")]
-    return sorted(found)
+    return range(cut) if kind == TRAIN else range(cut, count)

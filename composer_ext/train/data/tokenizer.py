@@ -51,7 +51,7 @@ class HuggingFaceTokenizer:
         backend.no_truncation()
         backend.no_padding()
         self.name, self._backend, self.eos_token_id = name, backend, eos_token_id
-        self.vocab_size = max(backend.get_vocab().values()) + 1
+        self.vocab_size = max(*backend.get_vocab().values(), eos_token_id or 0) + 1
         self.identity = hashlib.sha256(f"{eos_token_id} {backend.to_str()}".encode()).hexdigest()
         sample = backend.encode("a")
         own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
@@ -73,9 +73,12 @@ def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
             "tokenizer.kwargs.trust_remote_code is not honoured: a YAML never runs code here.", id="remote-code-unused"
         )
     folder = Path(config.name).expanduser()
-    location = str(folder) if folder.is_dir() else config.name
     try:
+        location = str(folder) if folder.is_dir() else config.name
         backend, eos_token_id = _from_files(location, keywords) or _from_transformers(location, keywords)
+        if eos_token_id is not None and not (type(eos_token_id) is int and 0 <= eos_token_id < 2**32):
+            raise ValueError(f"Its end-of-text id, {eos_token_id!r}, is not a token id.")
+        return HuggingFaceTokenizer(config.name, backend, eos_token_id)
     except ComposerExtError:
         raise
     except Exception as error:  # tokenizers raises bare Exceptions.
@@ -86,7 +89,6 @@ def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
             "`tokenizer.name=bytes` needs no download.",
             id="tokenizer-load",
         ) from None
-    return HuggingFaceTokenizer(config.name, backend, eos_token_id)
 
 
 def _from_files(location: str, keywords: dict[str, Any]) -> tuple[tokenizers.Tokenizer, int | None] | None:

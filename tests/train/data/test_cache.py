@@ -91,6 +91,29 @@ def test_a_full_disk(cache, text, monkeypatch):
     assert {path.suffix for path in cache.iterdir()} <= {".lock"}
 
 
+def test_a_whole_cache_is_used_in_a_read_only_folder(cache, text, monkeypatch):
+    cached_tokens([text], ByteTokenizer())
+    next(cache.glob("*.lock")).unlink()
+    real_open = os.open
+
+    def read_only(path, flags, *mode):  # Permissions would not stop root.
+        if flags & (os.O_WRONLY | os.O_RDWR):
+            raise OSError(errno.EROFS, "Read-only file system")
+        return real_open(path, flags, *mode)
+
+    monkeypatch.setattr(os, "open", read_only)
+    assert cached_tokens([text], ByteTokenizer())[:].tobytes() == b"first text\0"
+    text.write_text("a longer text")
+    with raises("cache-unwritable", naming="Read-only"):
+        cached_tokens([text], ByteTokenizer())
+
+
+def test_a_cache_in_nobodys_home_folder(text, monkeypatch):
+    monkeypatch.setenv("COMPOSER_EXT_CACHE", "~nouser/cache")
+    with raises("cache-unwritable", naming="~nouser"):
+        cached_tokens([text], ByteTokenizer())
+
+
 def test_a_version_1_cache_opens():
     tokens = TokenFile(VERSION_1)
     assert (tokens[:].tolist(), tokens[2:4].tolist(), tokens.largest_id) == ([5, 300, 50256, 7, 0], [50256, 7], 50256)

@@ -145,5 +145,5 @@ def test_a_killed_job_does_not_block_the_next(tmp_path):
 def test_without_the_extra(tmp_path, monkeypatch):
     numbered_mds(tmp_path, 4)
     monkeypatch.setitem(sys.modules, "streaming.base.world", None)
-    with raises("extra-missing", naming="[streaming]"):
+    with raises("extra-missing", naming="--extras streaming"):
         loader(tmp_path)

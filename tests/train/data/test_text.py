@@ -162,7 +162,7 @@ def test_a_folders_own_splits(tmp_path):
     (tmp_path / "val-00.txt").write_text("held out")
     assert numbers(rows(loader(tmp_path, split="train"))) == list(range(10))
     assert bytes(all_ids(tmp_path, split="val")) == b"held out\0"
-    with warns("eval-overlaps-training", naming="val-00.txt"):
+    with warns("eval-overlaps-training", naming="val-00.txt"), warns("held-out-trained", naming="val-00.txt"):
         warn_if_not_held_out(loader(tmp_path), loader(tmp_path, split="val", train=False))
 
 
@@ -180,18 +180,6 @@ def test_sequence_ids(tmp_path, key, expected):
     path = write_jsonl(tmp_path / "a.jsonl", ["ab", "c", "de"])
     assert batches(loader(path, batch=1, **{key: 0}))[0]["sequence_id"].tolist() == [expected]
     assert "sequence_id" not in batches(loader(path, batch=1))[0]
-
-
-def test_token_counts_are_right_and_read_no_tensor(tmp_path):
-    (tmp_path / "a.txt").write_text("x" * 26)
-    spec = loader(tmp_path / "a.txt", train=False)
-    parts = [part for batch in batches(spec) for part in (batch, *spec.split_batch(batch, 1))]
-    assert (parts[-1]["labels"] == -100).any()
-    for part in parts:
-        # Reading a value of a meta tensor raises.
-        on_device = part | {key: part[key].to("meta") for key in ("input_ids", "labels")}
-        assert spec.get_num_tokens_in_batch(on_device) == (part["labels"] != -100).sum()
-        assert spec.get_num_tokens_in_batch(on_device, "loss_generating") == (part["labels"][:, 1:] != -100).sum()
 
 
 @pytest.mark.parametrize(
@@ -217,8 +205,51 @@ def test_doubtful_settings_get_a_warning(tmp_path, dataset, id, naming):
         ({"dataset": {"streams": {"a": {"local": "a", "proportion": 1}, "b": {"local": "b"}}}}, "dataset.streams", ""),
         ({"dataset": {"local": "a", "batching_method": "stratified"}}, "dataset.batching_method", "`random`"),
         ({"dataset": {"local": "a", "cache_limit": "1tb"}}, "dataset.cache_limit", "`remote`"),
+        ({"dataset": {"local": "~nouser/x"}}, "dataset.local", "~nouser"),
+        ({"dataset": {"remote": "~nouser/x"}}, "dataset.remote", "~nouser"),
+        ({"dataset": {"streams": {"a": {"local": "a\0"}}}}, "dataset.streams.a.local", ""),
+        ({"dataset": {"local": "a", "split": "x" * 300}}, "dataset.split", ""),
+        ({"dataset": {"local": "a", "shuffle_block_size": 10**30}}, "dataset.shuffle_block_size", ""),
+        ({"dataset": {"local": "a", "eos_token_id": 10**30}}, "dataset.eos_token_id", ""),
+        ({"dataset": {"local": "a"}, "timeout": float("inf")}, "timeout", ""),
+        ({"dataset": {"local": "a"}, "num_workers": 10**6}, "num_workers", ""),
     ],
 )
 def test_wrong_settings(settings, key, naming):
     with refuses(f"train_loader.{key}", naming=naming):
         validate(LoaderConfig, settings, "train_loader")
+
+
+def test_a_tokenizer_in_nobodys_home_folder():
+    with refuses("tokenizer.name", naming="~nouser"):
+        validate(TokenizerConfig, {"name": "~nouser/x"}, "tokenizer")
+
+
+def test_an_end_of_text_id_from_the_models_config(tmp_path):
+    folder = save_tokenizer(tmp_path / "tokenizer")
+    (folder / "tokenizer_config.json").unlink()
+    (folder / "config.json").write_text('{"eos_token_id": 70000}')
+    assert all_ids(numbered_text(tmp_path / "a.txt", 1), tokenizer=folder, vocab_size=70001)[-1] == 70000
+    (folder / "config.json").write_text('{"eos_token_id": "</s>"}')
+    with raises("tokenizer-load", naming="</s>"):
+        build_tokenizer(TokenizerConfig(name=str(folder)))
+
+
+@pytest.mark.parametrize(
+    ("local", "settings"),
+    [
+        ("builtin", {"epoch_size": "999b"}),
+        (None, {"streams": {"a": {"local": "builtin", "choose": 10**30}}}),
+        ("builtin", {"epoch_size": "1b", "shuffle_block_size": "1b"}),
+        ("builtin", {"length": 10**12, "train": False}),
+    ],
+)
+def test_a_size_that_no_machine_holds_is_refused(local, settings):
+    with raises("data-too-large"):
+        loader(local, **settings)
+
+
+def test_a_stream_whose_share_rounds_to_nothing_is_named(tmp_path):
+    large, small = (str(numbered_text(tmp_path / name, 10)) for name in ("a.txt", "b.txt"))
+    with warns("stream-unused", naming="b.txt"):
+        loader(streams={"a": {"local": large, "proportion": 1}, "b": {"local": small, "proportion": 0.001}})

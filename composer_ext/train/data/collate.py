@@ -1,0 +1,34 @@
+"""Samples become a batch, and a batch gives its token counts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from composer_ext.train.data.source import Sample
+
+IGNORED_LABEL = -100
+Batch = dict[str, Any]
+
+
+def collate(samples: Sequence[Sample]) -> Batch:
+    ids = np.stack([sample.ids for sample in samples], dtype=np.int64)
+    loss_mask = np.stack([sample.loss_mask for sample in samples])
+    labels = np.where(loss_mask, ids, IGNORED_LABEL)
+    batch: Batch = {"input_ids": torch.from_numpy(ids), "labels": torch.from_numpy(labels)}
+    if starts := [sample.document_starts for sample in samples if sample.document_starts is not None]:
+        batch["sequence_id"] = torch.from_numpy(np.stack(starts).cumsum(axis=1))
+    if not loss_mask.all():
+        # Composer splits a list into microbatches as it does a tensor, but leaves it on the host.
+        batch["lengths"] = [sample.length for sample in samples]
+        batch["target_counts"] = loss_mask[:, 1:].sum(axis=1).tolist()  # Nothing predicts a row's first token.
+    return batch
+
+
+def count_tokens(batch: Batch) -> dict[str, int]:
+    """From shapes and Python numbers: a microbatch is on the device by now, and reading it would synchronise."""
+    if "target_counts" in batch:
+        return {"total": sum(batch["lengths"]), "loss_generating": sum(batch["target_counts"])}
+    rows, width = batch["input_ids"].shape
+    return {"total": rows * width, "loss_generating": rows * (width - 1)}
