@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from composer_ext.console import notice
-from composer_ext.errors import ComposerExtError
+from composer_ext.errors import ComposerExtError, warn
 from composer_ext.train.data.cache import TokenFile, cached_tokens, digest, tokenize
 from composer_ext.train.data.documents import cut_document
-from composer_ext.train.data.files import report, select_files
+from composer_ext.train.data.files import listed, report, select_files
 from composer_ext.train.data.source import Sample, SampleFormat
 from composer_ext.train.data.splits import TRAIN, kind_of_split
 from composer_ext.train.data.tokenizer import Tokenizer
@@ -84,6 +84,8 @@ def text_source(local: Path, split: str | None, tokenizer: Tokenizer, form: Samp
         raise ComposerExtError(
             f"There is no text in {name}.", "Every file is empty or blank.", "Check `local`.", id="data-empty"
         )
+    if empty := [file for file in selection.read if not file.stat().st_size]:
+        warn(f"Empty in {local}, as after a failed download: {listed(empty, local)}.", id="files-empty")
     span = range(len(tokens))
     if split and selection.whole:
         span = _divide(len(tokens), split, str(local))

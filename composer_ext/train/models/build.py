@@ -3,8 +3,11 @@
 from importlib.util import find_spec
 from typing import Any
 
+import psutil
+
 from composer_ext.core.materialize import materialize
-from composer_ext.errors import missing_extra
+from composer_ext.core.sizes import format_size
+from composer_ext.errors import ComposerExtError, missing_extra
 from composer_ext.train.config.model import HFConfig, MPTConfig
 from composer_ext.train.models.language_model import LanguageModel
 from composer_ext.train.models.mpt import ComposerMPT
@@ -30,5 +33,19 @@ def build_model(
 
         model = ComposerHFCausalLM(config, getattr(tokenizer, "vocab_size", None), weights=weights)
     if not meta:
+        _require_room(model)
         materialize(model, model.initial_tensors(seed), "cpu")
     return model
+
+
+def _require_room(model: LanguageModel) -> None:
+    needed = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
+    if needed > (memory := psutil.virtual_memory().total):
+        name, largest = max(model.named_parameters(), key=lambda item: item[1].numel())
+        raise ComposerExtError(
+            f"The model's weights take {format_size(needed)}, and this machine has {format_size(memory)} of memory.",
+            f"The largest is {name}, of shape {list(largest.shape)}.",
+            "Check the model's sizes, such as vocab_size. With `fsdp_config` and model.init_device=meta on several "
+            "devices, each builds only its part.",
+            id="model-too-large",
+        )

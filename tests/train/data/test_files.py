@@ -122,6 +122,12 @@ def test_each_folder_is_entered_once_however_many_links_lead_to_it(folder):
     assert read(local / "10") == "40/a.txt"
 
 
+def test_an_empty_file_is_named(folder):
+    ((local := folder("a.txt")) / "b.jsonl").touch()
+    with warns("files-empty", naming="b.jsonl"):
+        assert read(local) == "a.txt"
+
+
 def test_a_pipe_is_not_waited_for(folder):
     os.mkfifo((local := folder("a.txt")) / "b.txt")
     with warns("files-unused", naming="b.txt"):

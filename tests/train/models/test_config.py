@@ -3,7 +3,7 @@ import pytest
 from composer_ext.core.unsupported import FOUNDRY_ROUTE
 from composer_ext.core.validation import Section, validate
 from composer_ext.optim.options import OptimizerConfig
-from composer_ext.train.config.model import ModelConfig
+from composer_ext.train.config.model import ModelConfig, MPTConfig
 from composer_ext.train.models.build import build_model
 from tests.expect import raises
 from tests.train.models.small import SIZES
@@ -57,3 +57,8 @@ def test_fc_type_te_builds_plain_layers_for_fp8_ckpt_to_convert(fc_type):
     config = validate(Run, mpt(fc_type=fc_type, attn_config=None, use_cache=False)).model
     assert config.fc_type == "te"
     assert type(build_model(config, meta=True).model.transformer.blocks[0].attn.Wqkv).__module__.startswith("torch.nn")
+
+
+def test_a_model_larger_than_the_machines_memory_is_refused():
+    with raises("model-too-large", naming="wte"):
+        build_model(MPTConfig(**SIZES | {"vocab_size": 10**12}), meta=False)
