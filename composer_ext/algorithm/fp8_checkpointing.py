@@ -187,6 +187,7 @@ class FP8Checkpointing(Algorithm):
         self._restored = True
         if self.budget:
             self.budget.restore(state["plan"])
+        self.applied.fusions.check()
         saved, now = state["numerics"], self._numerics()
         self._report_changes(saved)
         if all(saved.get(key) == now.get(key) for key in ("backend", "recipe")):
@@ -201,17 +202,21 @@ class FP8Checkpointing(Algorithm):
         keys = {"backend", "recipe", "start", "stop", "cache_weights", "all_gather"}
         return fp8.model_dump(include=keys) | {
             "layers": sorted(self.applied.layers),
-            "fuse": any(self.applied.fusions),
+            "fused": len(self.applied.fusions.layers()),
         }
 
     def _report_changes(self, saved: dict[str, Any]) -> None:
         now = self._numerics()
         if "layers" in saved:
-            saved = {"fuse": False, **saved}  # The first release fused nothing, and did not say so.
+            saved = {"fused": 0, **saved}  # The first release fused nothing, and did not say so.
         changed = [key for key in now if key in saved and saved[key] != now[key]]
-        changes = [f"fp8.{key} was {saved[key]} and is now {now[key]}" for key in changed if key != "layers"]
+        changes = [
+            f"fp8.{key} was {saved[key]} and is now {now[key]}" for key in changed if key not in ("layers", "fused")
+        ]
         if "layers" in changed:
             changes.append(f"other layers are in FP8 ({len(saved['layers'])} before, {len(now['layers'])} now)")
+        if "fused" in changed:
+            changes.append(f"under fp8.fuse, {saved['fused']} layers ran fused and {now['fused']} do now")
         if changes:
             warn(
                 f"This run resumes with other numerics than its checkpoint had: {'; '.join(changes)}.",

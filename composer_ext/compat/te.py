@@ -33,6 +33,11 @@ def autocast(enabled: bool, recipe: Any) -> AbstractContextManager[Any]:
     return te.fp8_autocast(enabled=enabled, fp8_recipe=recipe)  # Before TE 2.9.
 
 
+def overrides_backward(recipe: Any) -> bool:
+    """Whether backward runs without FP8. Only recent releases' recipes can ask for that."""
+    return (Version("2.19") <= RELEASE or hasattr(recipe, "backward_override")) and bool(recipe.backward_override)
+
+
 def in_checkpoint() -> bool:
     """In the forward of te.checkpoint or in its recompute."""
     return te.distributed.is_fp8_activation_recompute_enabled() or in_recompute()

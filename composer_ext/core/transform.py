@@ -41,7 +41,7 @@ def transform(
         report_idle_options(regions, len(blocks), options.checkpoint)
     backend = backend or load_backend(options, precision_config)
     conversion = choose_layers(model, blocks, backend)
-    matches = _matches(model, blocks, conversion, options)
+    matches = _matches(model, blocks, conversion, backend)
     convert(model, conversion)
     applied = Applied(model, backend, blocks, conversion, Fusions(blocks, matches, backend), options)
     applied.took_over_gradient_checkpointing = took_over
@@ -56,17 +56,17 @@ def compare_fused_blocks(model: nn.Module, options: Options, backend: Backend, d
         return []
     _require_untouched(model)
     blocks = find_blocks(model, options.blocks)
-    matches = _matches(model, blocks, choose_layers(model, blocks, backend), options)
+    matches = _matches(model, blocks, choose_layers(model, blocks, backend), backend)
     return reject_what_differs(blocks, matches, backend, device)
 
 
 def _matches(
-    model: nn.Module, blocks: Mapping[str, nn.Module], conversion: Conversion, options: Options
+    model: nn.Module, blocks: Mapping[str, nn.Module], conversion: Conversion, backend: Backend
 ) -> dict[str, Match]:
-    if not options.fp8.fuses:
+    if not backend.options.fuses:
         return {}
-    if conversion.native:
-        return dict.fromkeys(blocks, Match(reasons=("the model has TE layers of its own",)))
+    if reason := "the model has TE layers of its own" if conversion.native else backend.reason_not_to_fuse():
+        return dict.fromkeys(blocks, Match(reasons=(reason,)))
     return match_blocks(model, blocks, conversion.layers)
 
 

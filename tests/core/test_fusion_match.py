@@ -54,6 +54,9 @@ NEARLY = {
     "a clamp": lambda ffn, x: ffn.down(ffn.up(x).clamp(-100, 100) * F.silu(ffn.gate(x))),
     "a slight factor": lambda ffn, x: ffn.down(ffn.up(x) * F.silu(ffn.gate(x)) * 1.001),
     "a rare dropout": lambda ffn, x: ffn.down(F.dropout(ffn.up(x) * F.silu(ffn.gate(x)), 1e-9)),
+    "a kept activation": lambda ffn, x: ffn.down(vars(ffn).setdefault("kept", ffn.up(x) * F.silu(ffn.gate(x)))),
+    "a loss on the side": lambda ffn, x: [y := swiglu(ffn, x), [].append(y.square().mean())][0],
+    "a branch on values": lambda ffn, x: y if (y := swiglu(ffn, x)).isfinite().all() else y * 0,
     "a scaled output": lambda ffn, x: swiglu(ffn, x) * 2,
     "an output scaled in place": lambda ffn, x: swiglu(ffn, x).mul_(2),
 }
@@ -90,6 +93,12 @@ def test_a_norm_is_known_by_its_values(compute, expected):
     norm = match.fusions[0].norm
     assert (norm and (norm.kind, norm.zero_centered)) == expected
     assert bool(match.reasons) == (expected is None)
+
+
+def test_a_feed_forward_with_a_buffer_is_not_bypassed_though_the_buffer_is_all_ones():
+    block = Block(lambda ffn, x: ffn.down(ffn.up(x) * F.silu(ffn.gate(x)) * ffn.mask))
+    block.ffn.register_buffer("mask", torch.ones(32), persistent=False)
+    assert matches(block)[0].fusions[0].feed_forward is None
 
 
 def test_a_norm_whose_output_is_read_elsewhere_stays_by_itself():

@@ -1,6 +1,7 @@
 """TE's fused layers in place of a model's own norms, projections and feed-forwards."""
 
 import copy
+import re
 from functools import partial
 from itertools import product
 
@@ -288,6 +289,96 @@ def test_a_reader_that_the_sample_input_missed_gets_the_norms_output(read):
 
     with warns("unfused", "norm_1"):
         assert_identical(run(True), run(False))
+
+
+class Special(nn.Module):
+    """A feed-forward that passes for a plain one until one of its settings or arguments says otherwise."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+        self.layer_idx, self.dropout = 0, nn.Dropout(0.0)
+
+    def forward(self, x, mask=None):
+        hidden = self.dropout(self.up(x).relu()) / (1 + self.layer_idx)
+        return self.down(hidden if mask is None else hidden * mask)
+
+
+class AddsResidual(nn.LayerNorm):
+    def forward(self, x, residual=None):
+        return super().forward(x if residual is None else x + residual)
+
+
+class Varies(Block):
+    """Takes its `variation` on real batches only, which are longer than the sample."""
+
+    variation = None
+
+    def __init__(self, width, dropout):
+        super().__init__(width, dropout)
+        self.norm_2, self.ffn, self.gate = AddsResidual(width), Special(width), nn.Linear(width, width)
+
+    def forward(self, x):
+        variation = self.variation if x.shape[1] != 16 else None
+        normed = self.norm_2(x, x.sin()) if variation == "norm argument" else self.norm_2(x)
+        x = x + (self.ffn(normed, mask=0.5) if variation == "ffn argument" else self.ffn(normed))
+        return x * self.gate(normed).sigmoid() if variation == "another linear" else x
+
+
+def vary(name):
+    return lambda block: setattr(block, "variation", name)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (lambda block: setattr(block.ffn, "layer_idx", 3), None),
+        (None, lambda block: setattr(block.ffn, "layer_idx", 3)),
+        (None, lambda block: setattr(block.ffn.dropout, "p", 1.0)),
+        (None, lambda block: setattr(block.norm_2, "eps", 1.0)),
+        (lambda block: setattr(block.ffn, "forward", partial(block.ffn.forward, mask=0.2)), None),
+        *((vary(name), None) for name in ("norm argument", "ffn argument", "another linear")),
+    ],
+)
+def test_a_block_that_departs_from_its_match_still_computes_its_own_function(before, after):
+    def run(fuse):
+        model = Tiny(block=Varies, dropout=0)
+        for change in filter(None, [before]):
+            change(model.model.blocks[1])
+        applied = prepared(model, fp8={"fuse": fuse})
+        for change in filter(None, [after]):
+            change(model.model.blocks[1])
+        applied.forward_backward(partial(loss_of, model))
+        return {name: gradient for name, gradient in gradients(model).items() if gradient is not None}
+
+    assert worst_gap(run(fuse=True), run(fuse=False)) < 0.1
+
+
+def test_nothing_is_fused_where_te_is_told_to_run_backward_without_fp8():
+    options = algorithm("te", STATELESS).options
+    backend = load_backend(options)
+    assert not backend.reason_not_to_fuse()
+    object.__setattr__(backend.recipe, "backward_override", "high_precision")
+    assert "NVTE_BACKWARD_OVERRIDE" in transform(Tiny(), options, backend=backend).rows()["Not fused"]
+
+
+@pytest.mark.parametrize("frozen", ["embed_tokens|input_layernorm|post_attention", "k_proj|gate_proj", "embed|layers"])
+def test_frozen_weights_in_bf16_get_no_gradient_and_the_rest_are_exact(frozen, monkeypatch):
+    monkeypatch.setattr("composer_ext.core.transform.autocast_dtype", lambda device_type: torch.bfloat16)
+
+    def run(**checkpoint):
+        torch.manual_seed(0)
+        model = hugging_face("llama")
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(not re.search(frozen, name))
+        applied = prepared(model, **checkpoint)
+        move_apart(model)
+        applied.forward_backward(partial(loss_of, model))
+        assert all((parameter.grad is not None) == parameter.requires_grad for parameter in model.parameters())
+        return {name: gradient for name, gradient in gradients(model).items() if gradient is not None}
+
+    for reentrant in (False, True):
+        assert_identical(run(reentrant=reentrant), run(targets="none"))
 
 
 def test_a_deep_copy_runs_its_own_weights():

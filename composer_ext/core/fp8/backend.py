@@ -64,6 +64,10 @@ class Backend:
         """An FP8 layer that holds the very same Parameters."""
         return layer
 
+    def reason_not_to_fuse(self) -> str:
+        """For a backend that `fuses`, what rules that out in this run."""
+        return ""
+
     def fused_layer(self, fusion: Fusion, layers: Sequence[nn.Module], in_fp8: bool) -> FusedLayer:
         """For a backend that `fuses`. `layers` are converted ones or, if not `in_fp8`, nn.Linear."""
         raise NotImplementedError

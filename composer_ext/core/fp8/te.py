@@ -19,6 +19,7 @@ from composer_ext.core.fp8.backend import Backend, FusedLayer, Role, Scales
 from composer_ext.core.fp8.padding import call_padded
 from composer_ext.core.fp8.te_delayed import DelayedScaling
 from composer_ext.core.fp8.te_fused import TEFusedLayer
+from composer_ext.core.fusion.deferred import Deferred
 from composer_ext.core.fusion.spec import Fusion
 from composer_ext.core.options import Options
 from composer_ext.errors import ComposerExtError, did_you_mean
@@ -51,8 +52,8 @@ class TELinear(te.Linear, _StillLinear):
             nn.Linear.reset_parameters(self)
 
     @torch.compiler.disable
-    def forward(self, input: Tensor) -> Tensor:
-        return self.run(input)
+    def forward(self, input: Tensor | Deferred) -> Tensor:
+        return self.run(input.output() if isinstance(input, Deferred) else input)
 
 
 class TEBackend(Backend):
@@ -83,6 +84,11 @@ class TEBackend(Backend):
 
         converted.run = MethodType(run, converted)
         return converted
+
+    def reason_not_to_fuse(self) -> str:
+        if compat.overrides_backward(self.recipe):
+            return "NVTE_BACKWARD_OVERRIDE is set, which TE's fused feed-forward does not support"
+        return ""
 
     def fused_layer(self, fusion: Fusion, layers: Sequence[nn.Module], in_fp8: bool) -> FusedLayer:
         return TEFusedLayer(fusion, layers, self if in_fp8 else None)

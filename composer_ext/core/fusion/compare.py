@@ -13,8 +13,8 @@ from composer_ext.core.fusion.route import Fusions
 from composer_ext.core.fusion.spec import Match
 from composer_ext.core.recompute.tensors import take_tensors
 
-# TE multiplies fp32 matrices in TF32, which has 10 bits.
-_TOLERANCE = 0.02
+# TE multiplies fp32 matrices in TF32, which flips some of a ReLU's signs. The match has caught finer differences.
+_TOLERANCE = 0.05
 
 
 def reject_what_differs(
@@ -23,9 +23,9 @@ def reject_what_differs(
     """Mark each block that must stay unfused, with the reason. Returns those that can be fused."""
     fusable = []
     reasons: dict[Hashable, str] = {}
-    for index, (name, block) in enumerate(blocks.items()):
+    for name, block in blocks.items():
         if name in matches and matches[name].fusions:
-            if (kind := (block_kind(block, index), matches[name])) not in reasons:
+            if (kind := (block_kind(block, matches[name]), matches[name])) not in reasons:
                 reasons[kind] = _difference(block, matches[name], backend, device)
             if reasons[kind]:
                 vars(block)[REJECTED] = reasons[kind]
@@ -40,10 +40,14 @@ def _difference(block: nn.Module, match: Match, backend: Backend, device: torch.
             replica = replicate(block, device, matrices=True)
             arguments = sample_arguments(replica, device)
             expected = _results(replica, *arguments)
-            Fusions({"": replica}, {"": match}, backend, in_fp8=False)
+            fusions = Fusions({"": replica}, {"": match}, backend, in_fp8=False)
             actual = _results(replica, *arguments)
         except Exception as error:  # The user's block, or a kernel that refuses its shapes.
             return f"the fused block fails on a sample input ({first_line(error)})"
+    for parameter in replica.parameters():  # The replica is in a reference cycle, and would wait for the collector.
+        parameter.data = parameter.new_empty(0)
+    if unfused := [group.unfused_because for group in fusions if group.unfused_because]:
+        return unfused[0]
     # A gradient that is zero in theory, as that of the keys' bias, is only noise.
     floor = max(map(_size, expected.values())) / 1000
     for name in sorted(expected.keys() | actual.keys(), key=[*expected, *actual].index):

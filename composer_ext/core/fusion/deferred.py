@@ -24,6 +24,9 @@ class Deferred:
     weight: Tensor
     bias: Tensor | None
 
+    def output(self) -> Tensor:
+        return self.compute(self.x)
+
     @property
     def shape(self) -> torch.Size:
         return self.x.shape
@@ -49,19 +52,25 @@ class Deferred:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
-        return getattr(self.compute(self.x), name)
+        return getattr(self.output(), name)
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def computed(value: Any) -> Any:
-            return value.compute(value.x) if isinstance(value, cls) else value
-
-        args, kwargs = tree_map(computed, (args, kwargs or {}), is_leaf=lambda value: isinstance(value, cls))
+        args, kwargs = computed((args, kwargs or {}))
         return func(*args, **kwargs)
 
 
+def computed(values: Any) -> Any:
+    """`values`, with the norm's output in place of each `Deferred`."""
+
+    def is_deferred(value: Any) -> bool:
+        return isinstance(value, Deferred)
+
+    return tree_map(lambda value: value.output() if is_deferred(value) else value, values, is_leaf=is_deferred)
+
+
 def _operator(name: str) -> Callable[..., Any]:
-    return lambda deferred, *others: getattr(deferred.compute(deferred.x), name)(*others)
+    return lambda deferred, *others: getattr(deferred.output(), name)(*others)
 
 
 for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "matmul", "pow", "neg", "getitem"):

@@ -12,6 +12,7 @@ from composer_ext.core.fp8.abilities import alignment
 from composer_ext.core.fp8.backend import Backend, Recompute
 from composer_ext.core.fp8.padding import call_padded
 from composer_ext.core.fusion.deferred import Deferred
+from composer_ext.core.fusion.settings import changed_setting, settings_of
 from composer_ext.core.fusion.spec import Fusion
 from composer_ext.core.fusion.tail import Tail
 from composer_ext.core.fusion.watch import Watch
@@ -29,10 +30,11 @@ class Group:
         self.parent = block.get_submodule(fusion.projections[0].rpartition(".")[0])
         self.kernel = backend.fused_layer(fusion, self.layers, in_fp8)
         self.unfused_because = ""
-        absorbed = [*filter(None, [self.norm]), *self.layers]
-        if fusion.feed_forward:
-            absorbed += list(self.parent.modules())[1:]
-        self._absorbed = {name: module for name, module in block.named_modules() if module in absorbed}
+        bypassed = fusion.bypassed(block)
+        self._settings = {name: (module, settings_of(module)) for name, module in bypassed.items()}
+        # A feed-forward itself is still called, and so may be wrapped or have hooks.
+        inner = {name: module for name, module in bypassed.items() if module is not self.parent}
+        self._absorbed = inner | dict(zip(fusion.layers, self.layers, strict=True))
         on_the_way = _ancestors(fusion.projections[0]) if fusion.norm else ()
         self._receivers = {name: block.get_submodule(name) for name in on_the_way}
         self._forwards: dict[str, Any] = {}
@@ -53,6 +55,9 @@ class Group:
                 yield f"{name} has a hook, or is an FSDP unit"
             elif vars(module).get("forward") is not self._forwards[name]:
                 yield f"{name} has been given another forward"
+        for name, (module, settings) in self._settings.items():
+            if key := changed_setting(module, settings):
+                yield f"{name}.{key} has changed"
         for name, module in self._receivers.items():
             owners = (getattr(getattr(hook, "func", hook), "__module__", "") for hook in call_hooks(module))
             if not all(str(owner).startswith(_HARMLESS_HOOKS) for owner in owners):

@@ -12,6 +12,7 @@ from composer_ext.compat.fusion import children_with_repeats
 from composer_ext.core.fusion.dataflow import Dataflow, ModuleCall, is_norm_shaped
 from composer_ext.core.fusion.identify import identify_norm, is_activation
 from composer_ext.core.fusion.replica import leaving_no_trace, replicate
+from composer_ext.core.fusion.settings import holds_tensors, settings_of
 from composer_ext.core.fusion.spec import ACTIVATIONS, EXACT_GELUS, FeedForward, Fusion, Match, Norm
 
 # Where the comparison at start-up leaves its reason. The planner's replica of the model inherits it.
@@ -21,18 +22,17 @@ _CPU = torch.device("cpu")
 
 def match_blocks(model: nn.Module, blocks: Mapping[str, nn.Module], in_fp8: Collection[str]) -> dict[str, Match]:
     """For blocks whose layers are still nn.Linear. `in_fp8` has the full names of those that will be converted."""
-    by_kind: dict[Hashable, Match] = {}
+    by_structure: dict[Hashable, list[tuple[nn.Module, Match]]] = defaultdict(list)
     matches = {}
     places = Counter(child for parent in model.modules() for child in children_with_repeats(parent))
-    for index, (name, block) in enumerate(blocks.items()):
+    for name, block in blocks.items():
         usable = {layer.removeprefix(f"{name}.") for layer in in_fp8 if layer.startswith(f"{name}.")}
         if reason := vars(block).get(REJECTED):
             matches[name] = Match(reasons=(reason,))
         elif usable:
-            if (kind := block_kind(block, index)) not in by_kind:
-                by_kind[kind] = _match(block)
-            fusions, reasons = [], by_kind[kind].reasons
-            for fusion in filter(None, (fusion.within(usable) for fusion in by_kind[kind].fusions)):
+            match = _remembered_match(block, by_structure[block_kind(block)])
+            fusions, reasons = [], match.reasons
+            for fusion in filter(None, (fusion.within(usable) for fusion in match.fusions)):
                 if shared := [part for part in fusion.modules if places[block.get_submodule(part)] > 1]:
                     reasons += (f"{shared[0]} is used in another place too",)
                 else:
@@ -41,23 +41,32 @@ def match_blocks(model: nn.Module, blocks: Mapping[str, nn.Module], in_fp8: Coll
     return matches
 
 
-def block_kind(block: nn.Module, index: int) -> Hashable:
-    """Equal for blocks that differ only in their weights and in knowing their own position."""
+def _remembered_match(block: nn.Module, known: list[tuple[nn.Module, Match]]) -> Match:
+    """`known` has blocks of this structure."""
+    for other, match in known:
+        if block_kind(block, match) == block_kind(other, match):
+            return match
+    known.append((block, _match(block)))
+    return known[-1][1]
 
-    def setting(key: str, value: Any) -> Hashable:
-        if isinstance(value, int | float | str | None):
-            return None if key.endswith(("_idx", "_index", "_id")) and value == index else value
-        return id(value) if callable(value) else type(value).__name__
 
-    return tuple(
+def block_kind(block: nn.Module, match: Match | None = None) -> Hashable:
+    """Equal for blocks of one structure whose modules, of those that `match` bypasses, have the same settings.
+
+    What other modules do with a fused norm's output is found out as they run.
+    """
+    structure = tuple(
         (
             name,
             id(type(module)),
-            *((key, parameter.shape) for key, parameter in module.named_parameters(recurse=False)),
-            *((key, setting(key, value)) for key, value in vars(module).items() if key != "training"),
+            "forward" in vars(module),
+            holds_tensors(module),
+            *(parameter.shape for parameter in module.parameters(recurse=False)),
         )
         for name, module in block.named_modules()
     )
+    bypassed = (module for fusion in (match.fusions if match else ()) for module in fusion.bypassed(block).values())
+    return structure, *(tuple(settings_of(module).items()) for module in bypassed)
 
 
 def first_line(error: Exception) -> str:
@@ -67,7 +76,8 @@ def first_line(error: Exception) -> str:
 def _match(block: nn.Module) -> Match:
     with leaving_no_trace(_CPU), torch.autocast("cpu", enabled=False), _CPU:
         try:
-            matcher = _Matcher(Dataflow(replicate(block, _CPU, matrices=False)))
+            patched = {name for name, module in block.named_modules() if "forward" in vars(module)}
+            matcher = _Matcher(Dataflow(replicate(block, _CPU, matrices=False)), patched)
             with torch.no_grad():
                 fusions = tuple(matcher.fusions())
         except Exception as error:  # The block is the user's code, on an input that we have guessed.
@@ -78,7 +88,8 @@ def _match(block: nn.Module) -> Match:
 
 
 class _Matcher:
-    def __init__(self, flow: Dataflow) -> None:
+    def __init__(self, flow: Dataflow, patched: Collection[str]) -> None:
+        self._patched = patched
         self._flow, self._calls = flow, dict(flow.single_calls())
         self.reasons: list[str] = []
 
@@ -111,7 +122,9 @@ class _Matcher:
                 continue
             if self._flow.readers(x) != projections:
                 reason = f"the output of {name} has other readers than {', '.join(projections)}"
-            elif call.drew_random_numbers or not (norm := identify_norm(name, module, x.shape[-1])):
+            elif reason := self._cannot_be_bypassed(name):
+                pass
+            elif not (norm := identify_norm(name, module, x.shape[-1])):
                 reason = f"{name} computes neither LayerNorm nor RMSNorm"
             else:
                 return norm
@@ -129,7 +142,9 @@ class _Matcher:
         last = self._calls.get(output)
         if last is None or last.first_output is None or call.arguments[0] is not self._input_of(fusion):
             return fusion
-        if not self._returns_unchanged(call, last) or self._has_bias(output) != self._has_bias(fusion.projections[0]):
+        if reason := self._cannot_be_bypassed(name):
+            pass
+        elif not self._returns_unchanged(call, last) or self._has_bias(output) != self._has_bias(fusion.projections[0]):
             reason = "it does more than two projections around an activation"
         elif last.first_output.shape[-1] != call.arguments[0].shape[-1]:
             reason = "its output is not as wide as its input"
@@ -147,12 +162,23 @@ class _Matcher:
             self.reasons.append(f"{name} is fused only as far as its activation: {reason}")
         return fusion
 
+    def _cannot_be_bypassed(self, outer: str) -> str:
+        """Why the module's result is not a function of its input and weights alone, or not all that it does."""
+        call = self._calls[outer]
+        for name, module in self._flow.modules[outer].named_modules(prefix=outer):
+            if holds_tensors(module) or name in self._flow.changed:
+                return f"{name} has state of its own"
+            if name in self._patched:
+                return f"{name} has been given another forward"
+        if call.drew_random_numbers or call.computed_more:
+            return f"{outer} draws random numbers, or computes more than its output"
+        return ""
+
     def _input_of(self, fusion: Fusion) -> Any:
         return self._calls[fusion.projections[0]].arguments[0]
 
     def _returns_unchanged(self, call: ModuleCall, last: ModuleCall) -> bool:
-        unchanged = call.output is last.output and torch.equal(last.output, last.first_output)
-        return unchanged and not call.drew_random_numbers
+        return call.output is last.output and torch.equal(last.output, last.first_output)
 
 
 def _attends(module: nn.Module) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from composer_ext.core.fp8.backend import Backend
-from composer_ext.core.fusion.deferred import Deferred
+from composer_ext.core.fusion.deferred import Deferred, computed
 from composer_ext.core.fusion.group import Group
 from composer_ext.core.fusion.spec import Match
 from composer_ext.core.fusion.tail import Tail
@@ -40,11 +40,12 @@ class Fusions:
             for name, match in matches.items()
         }
         self._by_module: dict[nn.Module, Group] = {}
+        self._computes = {group: partial(self._compute_norm, group) for group in self}
         self._call: _RegionCall | None = None
         self._said: set[str] = set()
         # One function for each role, so that all blocks still share their routes and compiled graphs.
         norm, projection = _as_forward(self._norm), _as_forward(self._projection)
-        feed_forward = _feed_forward(torch.compiler.disable(self._feed_forward))
+        feed_forward = _when_deferred(_as_forward(self._feed_forward))
         for group in self:
             forwards = dict.fromkeys(group.projections, projection)
             if group.fusion.feed_forward:
@@ -104,31 +105,37 @@ class Fusions:
         finally:
             self._call = outer
 
-    def _norm(self, module: nn.Module, x: Tensor) -> Tensor | Deferred:
-        group = self._by_module.get(module)
-        if group is None or not self._fuses(group, x):
-            return type(module).forward(module, x)
+    def _norm(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        group, x = self._by_module.get(module), _only(args, kwargs)
+        if group is None or not isinstance(x, Tensor) or not self._fuses(group, x):
+            return _original(module, args, kwargs)
         group.forget_outputs()
-        return Deferred(partial(self._compute_norm, group), x, group.norm.weight, getattr(group.norm, "bias", None))
+        return Deferred(self._computes[group], x, group.norm.weight, getattr(group.norm, "bias", None))
 
     @torch.compiler.disable
     def _compute_norm(self, group: Group, x: Tensor) -> Tensor:
         self._unfuse(group, "the norm's output has other readers")
         return type(group.norm).forward(group.norm, x)
 
-    def _projection(self, module: nn.Module, x: Tensor | Deferred) -> Tensor:
-        group = self._by_module.get(module)
+    def _projection(self, module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+        group, x, checkpointed = self._by_module.get(module), _only(args, kwargs), self._call is not None
         if group is not None:
-            if isinstance(x, Deferred) or (module is not group.projections[0] and group.has_output(module, x)):
-                return group.project(module, x, self._call is not None)
-            if group.norm is None and module is group.projections[0] and self._fuses(group, x):
+            first = module is group.projections[0]
+            if self._defers_to(group, x) or (not first and group.norm is None and group.has_output(module, x)):
+                return group.project(module, x, checkpointed)
+            if first and group.norm is None and isinstance(x, Tensor) and self._fuses(group, x):
                 group.forget_outputs()
-                return group.project(module, x, self._call is not None)
-        return type(module).forward(module, x)
+                return group.project(module, x, checkpointed)
+        return _original(module, args, kwargs)
 
-    def _feed_forward(self, module: nn.Module, x: Deferred) -> Tensor:
-        group, call = self._by_module[module], self._call
+    def _feed_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        group, x, call = self._by_module.get(module), _only(args, kwargs), self._call
+        if group is None or not self._defers_to(group, x):
+            return _original(module, args, kwargs)
         return group.run(x, call is not None, call.tail if call and call.last is group else None)
+
+    def _defers_to(self, group: Group, x: Any) -> bool:
+        return isinstance(x, Deferred) and x.compute is self._computes[group]
 
     def _fuses(self, group: Group, x: Tensor) -> bool:
         if not (all(layer.training for layer in group.layers) and group.kernel.applies_to(x)):
@@ -161,16 +168,30 @@ def _ends(group: Group, region: nn.Module) -> bool:
     return region is group.parent or (region is group.block and feed_forward.ends_block)
 
 
-def _as_forward(run: Callable[[nn.Module, Any], Any]) -> Callable[..., Any]:
+def _only(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The one argument of a call like the one that was matched, or else None."""
+    first, *others = *args, *kwargs.values()
+    return None if others else first
+
+
+def _original(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    args, kwargs = computed((args, kwargs))
+    return type(module).forward(module, *args, **kwargs)
+
+
+def _as_forward(run: Callable[..., Any]) -> Callable[..., Any]:
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return run(module, *args, *kwargs.values())
+        return run(module, *args, **kwargs)
 
     return torch.compiler.disable(forward)
 
 
-def _feed_forward(run: Callable[[nn.Module, Deferred], Tensor]) -> Callable[..., Any]:
+def _when_deferred(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Given a plain tensor, as when FP8 is off, the module stays open to the compiler."""
+
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        x = (*args, *kwargs.values())[0]
-        return run(module, x) if isinstance(x, Deferred) else type(module).forward(module, *args, **kwargs)
+        if any(isinstance(value, Deferred) for value in (*args, *kwargs.values())):
+            return run(module, *args, **kwargs)
+        return type(module).forward(module, *args, **kwargs)
 
     return forward

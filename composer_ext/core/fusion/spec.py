@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def _gated(activation: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
@@ -73,6 +73,17 @@ class Fusion:
     def modules(self) -> tuple[str, ...]:
         """Every module whose forward the fusion changes or bypasses."""
         return (*(part.name for part in (self.norm, self.feed_forward) if part), *self.layers)
+
+    def bypassed(self, block: nn.Module) -> dict[str, nn.Module]:
+        """The modules other than linear layers whose own forward does not run."""
+        modules = (
+            dict(block.get_submodule(self.feed_forward.name).named_modules(prefix=self.feed_forward.name))
+            if self.feed_forward
+            else {}
+        )
+        if self.norm:
+            modules[self.norm.name] = block.get_submodule(self.norm.name)
+        return {name: module for name, module in modules.items() if name not in self.layers}
 
     def within(self, usable: Collection[str]) -> "Fusion | None":
         """What is left of it if only these layers run in FP8."""
