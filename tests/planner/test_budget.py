@@ -216,5 +216,5 @@ def test_on_a_gpu_the_peak_is_predicted_and_the_budget_holds(backend):
     trainer = build_trainer(config, callbacks=[Reset()])
     trainer.fit()
     trainer.close()
-    assert torch.cuda.max_memory_allocated() == pytest.approx(stored(trainer)["peak_bytes"], rel=0.05)
+    assert torch.cuda.max_memory_allocated() == pytest.approx(stored(trainer)["peak_bytes"], rel=0.03)
     assert torch.cuda.max_memory_reserved() <= 3.5 * 2**30
