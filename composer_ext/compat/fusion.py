@@ -20,7 +20,7 @@ __all__ = [
     "hook_tables",
     "in_backward",
     "register_pytree_node",
-    "use_plain_attention",
+    "use_plain_kernels",
     "without_dispatch_modes",
 ]
 
@@ -51,10 +51,12 @@ def call_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [hook for table in (*hook_tables(module), *for_all) for hook in table.values()]
 
 
-def use_plain_attention(module: nn.Module, home: ModuleType) -> None:
-    """Make a replica's attention run in fp32 on any device. `home` is the Python module that defines its class."""
+def use_plain_kernels(module: nn.Module, home: ModuleType) -> None:
+    """Make a replica's attention and experts run in fp32 on any device. `home` defines its class."""
     config: Any = vars(module).get("config")
     if hasattr(config, "_attn_implementation"):  # transformers has a public setter only for whole models.
         config._attn_implementation = "eager"
+    if hasattr(config, "_experts_implementation"):  # From transformers 5.
+        config._experts_implementation = "eager"
     if home.__name__.startswith("llmfoundry.") and "attn_fn" in vars(module):
         vars(module).update(attn_impl="torch", attn_fn=home.scaled_multihead_dot_product_attention)

@@ -47,7 +47,7 @@ def test_the_tensors_of_a_deferred_norm_are_found():
 
 def test_hugging_face_attention_turns_eager():
     attention = llama().model.model.layers[0].self_attn
-    fusion.use_plain_attention(attention, sys.modules[type(attention).__module__])
+    fusion.use_plain_kernels(attention, sys.modules[type(attention).__module__])
     tables = torch.ones(1, 3, 16), torch.zeros(1, 3, 16)
     # Only eager attention returns its weights.
     assert attention(torch.ones(1, 3, 32), position_embeddings=tables, attention_mask=None)[1] is not None

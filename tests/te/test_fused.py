@@ -4,6 +4,7 @@ import copy
 import re
 from functools import partial
 from itertools import product
+from types import MethodType
 
 import pytest
 import torch
@@ -57,8 +58,8 @@ def prepared(model, recipe=STATELESS, fp8=(), **checkpoint):
     return transform(model.train(), options, backend=backend)
 
 
-def loss_of(model):
-    ids = tokens(2, 19)
+def loss_of(model, length=19):
+    ids = tokens(2, length)
     batch = {"input_ids": ids, "labels": ids}
     if isinstance(model, Tiny):
         return model.loss(model(ids), ids)
@@ -332,11 +333,10 @@ def vary(name):
 @pytest.mark.parametrize(
     ("before", "after"),
     [
-        (lambda block: setattr(block.ffn, "layer_idx", 3), None),
+        (lambda block: setattr(block.ffn, "layer_idx", 1), None),
         (None, lambda block: setattr(block.ffn, "layer_idx", 3)),
         (None, lambda block: setattr(block.ffn.dropout, "p", 1.0)),
         (None, lambda block: setattr(block.norm_2, "eps", 1.0)),
-        (lambda block: setattr(block.ffn, "forward", partial(block.ffn.forward, mask=0.2)), None),
         *((vary(name), None) for name in ("norm argument", "ffn argument", "another linear")),
     ],
 )
@@ -348,10 +348,23 @@ def test_a_block_that_departs_from_its_match_still_computes_its_own_function(bef
         applied = prepared(model, fp8={"fuse": fuse})
         for change in filter(None, [after]):
             change(model.model.blocks[1])
-        applied.forward_backward(partial(loss_of, model))
+        applied.forward_backward(partial(loss_of, model, 24))  # Whole tiles, so that no padding comes between.
         return {name: gradient for name, gradient in gradients(model).items() if gradient is not None}
 
     assert worst_gap(run(fuse=True), run(fuse=False)) < 0.1
+
+
+def test_a_patched_forward_stays_in_place():
+    model = Tiny(block=Varies, dropout=0).eval()
+    ffn = model.model.blocks[1].ffn
+    ffn.forward = MethodType(lambda ffn, x: ffn.down(ffn.up(x).relu().square()), ffn)
+    expected = model(tokens())
+    assert torch.equal(prepared(model).model.eval()(tokens()), expected)
+
+
+def test_a_mixture_of_experts_has_its_attention_fused():
+    (group,) = prepared(hugging_face("mixtral")).fusions.fused()
+    assert len(group.projections) == 3
 
 
 def test_nothing_is_fused_where_te_is_told_to_run_backward_without_fp8():

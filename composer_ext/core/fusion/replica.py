@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from composer_ext.compat.fusion import hook_tables, use_plain_attention, without_dispatch_modes
+from composer_ext.compat.fusion import hook_tables, use_plain_kernels, without_dispatch_modes
 
 _SAMPLES, _TOKENS = 2, 16
 
@@ -54,7 +54,7 @@ def replicate(block: nn.Module, device: torch.device, *, matrices: bool) -> nn.M
         stand_ins[id(parameter)] = nn.Parameter(values.expand(shape))
     replica = copy.deepcopy(block, stand_ins).train()
     for module in replica.modules():
-        use_plain_attention(module, sys.modules[type(module).__module__])
+        use_plain_kernels(module, sys.modules[type(module).__module__])
     return replica
 
 
