@@ -73,7 +73,7 @@ def _try_in_child(libraries: list[str], describe: bool) -> None:
 
 
 def _record(facts: Facts, library: str, outcome: dict[str, Any]) -> Facts:
-    failure = excerpt(outcome["failure"]) if "failure" in outcome else None
+    failure = excerpt(outcome["failure"]).rstrip(".") if "failure" in outcome else None
     if not failure and sys.modules.get(_top_level(library), True) is None:
         failure = f"sys.modules['{_top_level(library)}'] is set to None in this process"
     facts = replace(facts, imports={**facts.imports, library: Import(failure, tuple(outcome.get("loaded", ())))})

@@ -25,7 +25,8 @@ from composer_ext.environment.toolchain import Tools, obstacles
 from composer_ext.errors import ComposerExtError
 
 _LEFT_ALONE = re.compile(
-    rf"torch|torchvision|(pytorch-)?triton|nvidia-(?!ml-py|cudnn-frontend).+|cuda-(toolkit|bindings)|{TE}.*|{FLASH}.*"
+    rf"torch|torchvision|(pytorch-)?triton|{TE}.*|{FLASH}.*|cuda-(toolkit|bindings)"
+    r"|nvidia-(?!ml-py|cudnn-frontend|cutlass-dsl).+"  # Those three are our dependencies or TE's, not torch's.
 )
 _BUILD_TOOLS = ("setuptools", "wheel", "ninja")
 

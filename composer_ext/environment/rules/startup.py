@@ -38,7 +38,7 @@ def _message(culprit: Culprit, failure: str) -> str:
         return f"The run imports {culprit.name}, which is not installed."
     named = f"{culprit.name} {culprit.version}" if culprit.version else culprit.name
     lacks = [f" It needs {needed}, and {found or 'none'} is installed." for needed, found in culprit.unmet]
-    return f"The run imports {named}, which fails: {failure.rstrip('.')}.{''.join(lacks)}"
+    return f"The run imports {named}, which fails: {failure}.{''.join(lacks)}"
 
 
 def _fix(facts: Facts, culprit: Culprit) -> str:

@@ -52,7 +52,7 @@ def start_here(config: RunConfig | None) -> Startup:
 
 def _startup(stages: list) -> Startup:
     if isinstance(raised := stages[0], Raised):
-        return Startup(Import(excerpt(raised.text), culprit=blame(raised)))
+        return Startup(Import(excerpt(raised.text).rstrip("."), culprit=blame(raised)))
     return Startup(Import(), stages[1])
 
 
