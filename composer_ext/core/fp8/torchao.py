@@ -46,7 +46,10 @@ class SwitchedLinear(nn.Linear):
 
 class TorchaoLinear(SwitchedLinear, Float8Linear):
     def forward_in_fp8(self, input: Tensor) -> Tensor:
-        return Float8Linear.forward(self, input)
+        input = _in_compute_dtype(input)
+        # Autocast would try to convert an FP8 operand made from an fp32 weight, which fails for rowwise scales.
+        with torch.autocast(input.device.type, enabled=False):
+            return Float8Linear.forward(self, input)
 
 
 class MXLinear(SwitchedLinear):
@@ -55,10 +58,14 @@ class MXLinear(SwitchedLinear):
         self.weight, self.bias, self.matmul = layer.weight, layer.bias, matmul
 
     def forward_in_fp8(self, input: Tensor) -> Tensor:
-        device = input.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else input.dtype
-        output = self.matmul(input.to(dtype), self.weight).to(dtype)
-        return output if self.bias is None else output + self.bias.to(dtype)
+        input = _in_compute_dtype(input)
+        output = self.matmul(input, self.weight).to(input.dtype)
+        return output if self.bias is None else output + self.bias.to(input.dtype)
+
+
+def _in_compute_dtype(x: Tensor) -> Tensor:
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
 class TorchaoBackend(Backend):
