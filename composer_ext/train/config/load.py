@@ -4,18 +4,20 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from composer_ext.core.validation import settings_error, validate
+from composer_ext.core.validation import SettingsError, settings_error, validate
 from composer_ext.errors import ComposerExtError, UsageError, did_you_mean
 from composer_ext.train.config.overrides import NAMED_SECTIONS, by_name, with_value
-from composer_ext.train.config.references import KeyPath, resolve, split_key
+from composer_ext.train.config.references import KeyPath, resolve, split_key, written_references
 from composer_ext.train.config.run import RunConfig
 from composer_ext.train.config.syntax import MAX_BYTES, MAX_DEPTH, parse_mapping, past_limit, read_text, too_deep
 
 SHIPPED = Path(__file__).parents[2] / "yamls"
 
+_MORE_THAN_ANY_SECTION = 2 * len(RunConfig.model_fields)
 _OVERRIDE = re.compile(r"\s*([\w-]+(?:\.[\w-]+|\[[0-9]+\])*)\s*=(.*)", re.DOTALL)
 # YAML would read a comment, a mapping, an alias or a list in these. In an argument they are a path or a glob.
 _TEXT_NOT_YAML = re.compile(r"""[#!&*%@`|>]|(?![\[{'"]).*(\s#|:\s|:$|\n)|[\[{][^\[\]{}]*[\]}]\s*[^\s,\]}]""")
@@ -28,7 +30,23 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> RunConfig:
 
 def parse_config(settings: Mapping[str, Any]) -> RunConfig:
     """Check plain data, and report every mistake at once."""
-    return validate(RunConfig, settings)
+    # A hint for each of thousands of unknown keys would take minutes, and nobody would read them.
+    if (first := _first_keys(settings)) != settings:
+        try:
+            validate(RunConfig, first)
+        except SettingsError as error:
+            if unknown := [(key, text) for key, text in error.problems if text.startswith("Unknown")]:
+                raise settings_error([*unknown, ("...", "The keys after these were not checked.")]) from None
+    try:
+        return validate(RunConfig, settings)
+    except OverflowError as error:
+        raise settings_error([("model", f"A size is too large to work with: {error}.")]) from None
+
+
+def _first_keys(node: Any) -> Any:
+    if isinstance(node, Mapping):
+        return {key: _first_keys(value) for key, value in islice(node.items(), _MORE_THAN_ANY_SECTION)}
+    return [_first_keys(item) for item in node] if isinstance(node, list) else node
 
 
 def read_yaml(path: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
@@ -46,6 +64,7 @@ def read_yaml(path: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]
             value = by_name(value, keys[0]) or None
         settings = with_value(settings, keys, value)
     settings, referred = resolve(settings, str(file))
+    referred |= written_references(written)  # A variable is still one after an override has removed its last use.
     _check_variables([keys for keys, _ in changes], referred)
     # Older llm-foundry YAMLs keep their variables at the top level.
     for name in {keys[0] for keys in referred if keys} & settings.keys() - RunConfig.model_fields.keys():

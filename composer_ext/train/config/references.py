@@ -13,9 +13,19 @@ from omegaconf.errors import OmegaConfBaseException
 
 from composer_ext.core.validation import Problem, settings_error
 from composer_ext.errors import did_you_mean
-from composer_ext.train.config.syntax import MAX_BYTES, MAX_DEPTH, MAX_NODES, past_limit, too_deep
+from composer_ext.train.config.syntax import (
+    MAX_BYTES,
+    MAX_DEPTH,
+    MAX_NODES,
+    MAX_PIECES,
+    MAX_REFERENCES,
+    check_references,
+    too_deep,
+    too_many_references,
+)
 
-MAX_REFERENCES = 5_000
+# Finding the nearest key is slow, so it is done for so many dangling references, among so many keys.
+_MAX_HINTS, _MAX_SIBLINGS = 20, 500
 
 KeyPath = tuple[str, ...]
 _KEY = re.compile(r"\$\{\s*(\.*)([\w.\-\[\]]+)\s*\}")
@@ -37,6 +47,13 @@ def resolve(settings: dict[str, Any], source: str) -> tuple[dict[str, Any], set[
     return resolved, walk.referred
 
 
+def written_references(node: Any) -> set[KeyPath]:
+    """The keys that references name from the top, whether or not they exist."""
+    if isinstance(node, str):
+        return {split_key(dotted) for dots, dotted in _KEY.findall(_ESCAPED.sub("", node)) if not dots}
+    return {keys for child in _children(node).values() for keys in written_references(child)}
+
+
 def split_key(dotted: str) -> KeyPath:
     """The parts of `a.b[0]` or `a.b.0`."""
     return tuple(re.findall(r"[^.\[\]]+", dotted))
@@ -48,7 +65,8 @@ class _Walk:
     def __init__(self, root: dict[str, Any], source: str) -> None:
         self.root, self.source = root, source
         self.referred: set[KeyPath] = set()
-        self.nodes = self.characters = self.references = 0
+        self.nodes = self.characters = self.references = self.hints = 0
+        self._opened: dict[int, dict[str, Any]] = {}
 
     def visit(self, node: Any, path: KeyPath, inside: tuple[KeyPath, ...]) -> Iterator[Problem]:
         if path in inside:
@@ -59,6 +77,8 @@ class _Walk:
             yield from self.visit(child, (*path, key), (*inside, path))
         if not isinstance(node, str):
             return
+        if check_references(node, self.source) > MAX_PIECES:  # An override may not have been through YAML.
+            raise too_many_references(self.source)
         text = _ENVIRONMENT.sub("", _ESCAPED.sub("", node))
         if "${" in _KEY.sub("", text):
             yield ".".join(path), f"Only ${{section.key}} and ${{oc.env:NAME}} can be resolved, not {node[:200]!r}."
@@ -69,7 +89,7 @@ class _Walk:
             for key in (*path[: -len(dots)], *split_key(dotted)) if dots else split_key(dotted):
                 if isinstance(target, str) and "${" in target:
                     break  # The rest of the path lies in what this refers to.
-                if key not in (children := _children(target)):
+                if key not in (children := self._children_of(target)):
                     yield (
                         ".".join(path),
                         f"${{{dots}{dotted}}} refers to nothing. {self._nearest(key, found, children)}",
@@ -85,13 +105,18 @@ class _Walk:
         if depth > MAX_DEPTH:
             raise too_deep(self.source)
         if self.nodes > MAX_NODES or self.characters > MAX_BYTES or self.references > MAX_REFERENCES:
-            limits = f"{MAX_NODES} values, {MAX_REFERENCES} references or {MAX_BYTES // 2**20} MiB"
-            raise past_limit(self.source, f"With its references followed, it has more than {limits}.")
+            raise too_many_references(self.source)
+
+    def _children_of(self, node: Any) -> dict[str, Any]:
+        if id(node) not in self._opened:
+            self._opened[id(node)] = _children(node)
+        return self._opened[id(node)]
 
     def _nearest(self, key: str, parent: KeyPath, siblings: dict[str, Any]) -> str:
-        if not parent and key in _children(self.root.get("variables")):
+        if not parent and key in self._children_of(self.root.get("variables")):
             return f"Did you mean `variables.{key}`?"
-        return did_you_mean(key, siblings)
+        self.hints += 1
+        return did_you_mean(key, siblings) if self.hints <= _MAX_HINTS and len(siblings) <= _MAX_SIBLINGS else ""
 
 
 def _children(node: Any) -> dict[str, Any]:

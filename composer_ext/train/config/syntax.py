@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,9 @@ from composer_ext.train.config.overrides import NAMED_SECTIONS, by_name, merged
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_NODES = 20_000
+MAX_REFERENCES = 5_000
+# Spaces and punctuation marks in and after references, over the whole config.
+MAX_PIECES = 8 * MAX_REFERENCES
 
 # The parser that OmegaConf uses, so that both accept the same text.
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -77,6 +81,22 @@ def too_deep(source: str) -> ComposerExtError:
     return past_limit(source, f"It nests deeper than {MAX_DEPTH} levels.")
 
 
+def check_references(value: str, source: str) -> int:
+    """Count the pieces that OmegaConf's parser would meet. It is slow on many, and far slower on nested ones."""
+    if "${" not in value:
+        return 0
+    inside = value[value.index("${") :]
+    steps = (1 if bracket in "{[" else -1 for bracket in re.findall(r"[][{}]", inside))
+    if max(accumulate(steps, lambda depth, step: max(depth + step, 0))) > MAX_DEPTH:
+        raise too_deep(source)
+    return len(re.findall(r"[^\w.]", inside)) + value.count("\\")
+
+
+def too_many_references(source: str) -> ComposerExtError:
+    limits = f"{MAX_NODES} values, {MAX_REFERENCES} references or {MAX_BYTES // 2**20} MiB"
+    return past_limit(source, f"With its references followed, it has more than {limits}.")
+
+
 def _check_pasted(text: str, source: str) -> None:
     for pattern, cause, fix in _PASTED:
         if found := re.search(pattern, text, re.MULTILINE):
@@ -86,7 +106,7 @@ def _check_pasted(text: str, source: str) -> None:
 
 def _check_shape(text: str, source: str) -> None:
     # On the parser's events, since building a very deep tree overflows libyaml's stack.
-    depth = 0
+    depth = pieces = 0
     for count, event in enumerate(yaml.parse(text, _LOADER)):
         if depth == 0 and isinstance(event, yaml.NodeEvent) and not isinstance(event, yaml.MappingStartEvent):
             raise ComposerExtError(
@@ -100,6 +120,9 @@ def _check_shape(text: str, source: str) -> None:
             raise too_deep(source)
         if count > 2 * MAX_NODES:
             raise past_limit(source, f"It has more than {MAX_NODES} keys and values.")
+        pieces += check_references(event.value, source) if isinstance(event, yaml.ScalarEvent) else 0
+        if pieces > MAX_PIECES:
+            raise too_many_references(source)
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> ComposerExtError:

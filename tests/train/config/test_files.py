@@ -6,8 +6,7 @@ import sys
 import pytest
 
 from composer_ext.train.config.load import SHIPPED, load_config, read_yaml
-from composer_ext.train.config.references import MAX_REFERENCES
-from composer_ext.train.config.syntax import MAX_BYTES, MAX_DEPTH, MAX_NODES
+from composer_ext.train.config.syntax import MAX_BYTES, MAX_DEPTH, MAX_NODES, MAX_REFERENCES
 from tests.expect import raises, refuses
 
 CLEAN = (SHIPPED / "quickstart.yaml").read_text(encoding="utf-8")
