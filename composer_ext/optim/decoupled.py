@@ -50,6 +50,8 @@ class DecoupledAdamW(optim.DecoupledAdamW):
         if "step" not in state:
             state["step"] = torch.zeros((), device=parameter.device)
             state.update({name: torch.zeros_like(parameter) for name in moments})
+        if "max_exp_avg_sq" in moments and "max_exp_avg_sq" not in state:  # amsgrad was turned on at a resume.
+            state["max_exp_avg_sq"] = state["exp_avg_sq"].clone()
         # Loading leaves the count on the CPU, and the kernel reads it beside the parameter.
         state["step"] = state["step"].to(parameter.device, torch.float32)
         return state

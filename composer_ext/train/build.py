@@ -1,9 +1,11 @@
 """A config becomes a Composer Trainer."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import psutil
 import torch
 from composer import Callback, DataSpec, Evaluator, Trainer
 from composer.devices import Device
@@ -12,7 +14,9 @@ from composer.utils import ParallelismConfig, dist, get_device, reproducibility
 
 from composer_ext.compat.allocator import configure_allocator
 from composer_ext.console import notice
+from composer_ext.core.materialize import materialize
 from composer_ext.core.precision import outer_precision
+from composer_ext.core.sizes import format_size
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.optim.build import build_optimizer
 from composer_ext.parallel.layout import RankLayout
@@ -26,12 +30,8 @@ from composer_ext.train.data.tokenizer import build_tokenizer
 from composer_ext.train.models.build import build_model
 from composer_ext.train.progress import Progress
 from composer_ext.train.saving.resume import explaining_load_errors, restore_random_state
-from composer_ext.train.sharding_and_saving import (
-    latest_filename,
-    saving_callbacks,
-    sharding_callbacks,
-    starts_on_meta,
-)
+from composer_ext.train.saving.start import Start, find_start
+from composer_ext.train.sharding_and_saving import sharding_callbacks, starts_on_meta
 
 # Keys that the Trainer takes as they are, under the same names.
 _SAME_KEYS = {"run_name", "seed", "max_duration", "dist_timeout", "python_log_level", "console_log_interval"}
@@ -43,13 +43,22 @@ def build_trainer(config: RunConfig, *, callbacks: Sequence[Callback] = ()) -> T
     for message in config.ignored():
         warn(message, id="key-unused")
     device = _join_ranks(config)
+    with ExitStack() as on_failure, ExitStack() as until_loaded:
+        with _explaining_setup_errors(config):
+            start = find_start(config, on_failure, until_loaded)
+        trainer = _build(config, device, start, callbacks)
+        on_failure.pop_all()
+    return trainer
+
+
+def _build(config: RunConfig, device: Device, start: Start, callbacks: Sequence[Callback]) -> Trainer:
     ranks = RankLayout.of(
         config.fsdp_config, dist.get_world_size(), dist.get_local_world_size(), dist.get_global_rank()
     )
     context = run_context(config, ranks)
     settings: dict[str, Any] = {
         **config.model_dump(include=_SAME_KEYS),
-        **_checkpoints(config),
+        **start.keywords,
         "precision": _precision(config, device),
         "device_train_microbatch_size": _microbatch_size(config, context, device),
         "compile_config": config.compile_config if config.block_options is None else None,
@@ -68,23 +77,27 @@ def build_trainer(config: RunConfig, *, callbacks: Sequence[Callback] = ()) -> T
     settings |= _data(config, context, tokenizer, model)
     # The model is sharded before any other callback's BEFORE_LOAD, and saved after any other's change to the state.
     sharding = sharding_callbacks(config, context, model, settings["algorithms"])
-    settings["callbacks"] = [*sharding, *settings["callbacks"], *saving_callbacks(config)]
     # An empty one keeps the Trainer from moving the whole model to the device.
     settings["parallelism_config"] = ParallelismConfig() if sharding else None
+    with _explaining_setup_errors(config), explaining_load_errors():
+        optimizer = build_optimizer(config.optimizer, model)
+        settings["callbacks"] = [*sharding, *settings["callbacks"], *start.callbacks(optimizer)]
+        trainer = Trainer(model=model, optimizers=optimizer, device=device, **settings)
+    restore_random_state(trainer)
+    if config.log_config:
+        trainer.logger.log_hyperparameters(_logged_settings(config, model))
+    return trainer
+
+
+@contextmanager
+def _explaining_setup_errors(config: RunConfig) -> Iterator[None]:
     try:
-        with explaining_load_errors():
-            trainer = Trainer(
-                model=model, optimizers=build_optimizer(config.optimizer, model), device=device, **settings
-            )
+        yield
     except (ValueError, OSError) as error:
         if config.python_log_level == "debug":
             raise
         fix = "Correct the setting. python_log_level=debug shows where the error arose."
         raise ComposerExtError("Composer can't set up this run.", str(error), fix, id="trainer-setup") from error
-    restore_random_state(trainer)
-    if config.log_config:
-        trainer.logger.log_hyperparameters(_logged_settings(config, model))
-    return trainer
 
 
 def _join_ranks(config: RunConfig) -> Device:
@@ -138,8 +151,27 @@ def _microbatch_size(config: RunConfig, context: RunContext, device: Device) -> 
 
 def _model(config: RunConfig, ranks: RankLayout, tokenizer: Any) -> ComposerModel:
     eos_token_id = config.train_loader.dataset.eos_token_id
-    meta = starts_on_meta(config, ranks)
-    return build_model(config.model, meta=meta, tokenizer=tokenizer, eos_token_id=eos_token_id, seed=config.seed)
+    model = build_model(config.model, meta=True, tokenizer=tokenizer, eos_token_id=eos_token_id)
+    on_meta = starts_on_meta(config, ranks)
+    _require_host_memory(model, whole=not on_meta)
+    if not on_meta:
+        materialize(model, model.initial_tensors(config.seed), "cpu")
+    return model
+
+
+def _require_host_memory(model: ComposerModel, whole: bool) -> None:
+    """Sharded or not, each weight is first made whole on the host. The system would kill the process with no word."""
+    sizes = {name: weight.nbytes for name, weight in model.named_parameters()}
+    largest = max(sizes, key=sizes.__getitem__)
+    needed = sum(sizes.values()) if whole else sizes[largest]
+    if needed > (memory := psutil.virtual_memory().total + psutil.swap_memory().total):
+        raise ComposerExtError(
+            f"The model needs {format_size(needed)} of host memory to be built, and there is {format_size(memory)}.",
+            f"Its largest weight is {largest}, of shape {tuple(model.get_parameter(largest).shape)}.",
+            "Check the sizes under `model`. With `fsdp_config` and `model.init_device: meta` on several ranks, "
+            "only one weight at a time is whole.",
+            id="model-too-large",
+        )
 
 
 def _data(config: RunConfig, context: RunContext, tokenizer: Any, model: Any) -> dict[str, Any]:
@@ -175,14 +207,6 @@ def _data(config: RunConfig, context: RunContext, tokenizer: Any, model: Any) ->
                 Evaluator(label=loader_name(loader), dataloader=spec, device_eval_microbatch_size=eval_size)
             )
     return data
-
-
-def _checkpoints(config: RunConfig) -> dict[str, Any]:
-    keys = {key for key in RunConfig.model_fields if key.startswith(("save_", "load_"))}
-    return {
-        "save_latest_filename": latest_filename(config),
-        **config.model_dump(include={*keys, "autoresume"}, exclude_none=True),
-    }
 
 
 def _logged_settings(config: RunConfig, model: ComposerModel) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from composer_ext.errors import ComposerExtError
 from composer_ext.parallel.run_context import RunContext
 from composer_ext.train.config.components import CLASSES
 from composer_ext.train.config.run import RunConfig
+from composer_ext.train.saving.resumable import RESUMABLE
 
 
 def build_named(section: str, entries: Mapping[str, Mapping[str, Any]]) -> list[Any]:
@@ -44,7 +45,8 @@ def build_profiler(config: RunConfig) -> Profiler | None:
 def _build(section: str, name: str, keywords: Mapping[str, Any]) -> Any:
     path = section if section in ("scheduler", name) else f"{section}.{name}"
     try:
-        return resolve_name(CLASSES[section][name])(**keywords)
+        component = resolve_name(CLASSES[section][name])
+        return RESUMABLE.get(component, component)(**keywords)
     except (ValueError, TypeError) as error:
         raise settings_error([(path, str(error))]) from None
     except ImportError as error:

@@ -1,10 +1,9 @@
-"""The callbacks that shard a run, save it and load it."""
+"""The callback that shards a run, and what can't be sharded."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from composer import Algorithm, Callback
-from composer.utils import parse_uri
 
 from composer_ext.algorithm import FP8Checkpointing
 from composer_ext.console import notice
@@ -14,8 +13,6 @@ from composer_ext.parallel.layout import RankLayout
 from composer_ext.parallel.run_context import RunContext
 from composer_ext.train.config.run import RunConfig
 from composer_ext.train.saving.migration import MigratingLoadPlanner
-from composer_ext.train.saving.resume import Loading
-from composer_ext.train.saving.saver import CheckpointSaver
 
 
 def starts_on_meta(config: RunConfig, ranks: RankLayout) -> bool:
@@ -51,30 +48,3 @@ def _refuse_what_needs_whole_weights(config: RunConfig) -> None:
             "Remove it, or set fsdp_config=null to keep the whole model on every rank.",
             id="needs-whole-weights",
         )
-
-
-def saving_callbacks(config: RunConfig) -> list[Callback]:
-    """Our saver where it has something to protect, and what prepares a load.
-
-    Given no saver, the Trainer makes Composer's: for an object store, and for checkpoints that only loggers keep.
-    """
-    strict = config.load_strict_model_weights and not config.load_ignore_keys
-    if config.save_folder is None or parse_uri(config.save_folder)[0] or config.save_num_checkpoints_to_keep == 0:
-        return [Loading(config.load_path, None, strict)]
-    saver = CheckpointSaver(
-        config.save_folder,
-        config.save_filename or "ep{epoch}-ba{batch}-rank{rank}.pt",
-        latest_filename(config),
-        autoresume=config.autoresume,
-        save_interval=config.save_interval,
-        overwrite=config.save_overwrite,
-        num_checkpoints_to_keep=config.save_num_checkpoints_to_keep,
-        weights_only=config.save_weights_only,
-        ignore_keys=config.save_ignore_keys,
-    )
-    return [saver, Loading(config.load_path, saver, strict)]
-
-
-def latest_filename(config: RunConfig) -> str:
-    sharded = config.fsdp_config is not None and config.fsdp_config.state_dict_type == "sharded"
-    return config.save_latest_filename or ("latest-sharded-rank{rank}" if sharded else "latest-rank{rank}.pt")

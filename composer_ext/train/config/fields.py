@@ -12,16 +12,12 @@ from composer_ext.callbacks.monitor_options import MonitorOptions
 from composer_ext.core.options import Options
 from composer_ext.core.validation import Problem, Section, SettingsError, problems_in, under, validation_error
 from composer_ext.errors import did_you_mean
+from composer_ext.train.config.checkpoint_names import CLOCKS, COUNTERS, MLFLOW_IDS, RANKS, SIZES
 from composer_ext.train.config.components import TIME_ADVICE, keyword_problems, name_problem, with_numbers
 from composer_ext.train.config.data import LoaderConfig
 from composer_ext.train.config.overrides import by_name
 
-_PLACEHOLDERS = {
-    *("run_name", "rank", "local_rank", "node_rank", "world_size", "local_world_size"),
-    *("epoch", "batch", "sample", "token", "batch_in_epoch", "sample_in_epoch", "token_in_epoch"),
-    *("total_wct", "epoch_wct", "batch_wct"),
-    *("mlflow_experiment_id", "mlflow_run_id"),
-}
+_PLACEHOLDERS = {"run_name", *RANKS, *SIZES, *COUNTERS, *CLOCKS, *MLFLOW_IDS}
 _OUR_SCHEMAS: dict[tuple[str, str], type[Section]] = {
     ("algorithms", "fp8_ckpt"): Options,
     ("callbacks", "fp8_monitor"): MonitorOptions,
@@ -116,6 +112,13 @@ def _placeholders(text: str) -> str:
     return text
 
 
+def _with_home(text: str) -> str:
+    path = os.path.expanduser(text)  # noqa: PTH111  pathlib would fold the slashes of s3://bucket.
+    if path.startswith("~"):
+        raise ValueError(f"`{text.partition('/')[0]}` is no user's home. For a folder of that name, write `./{text}`.")
+    return path
+
+
 def _compile_keywords(value: Any) -> Any:
     try:
         Options.model_validate({"fp8": {"backend": "none"}, "compile": value})
@@ -152,8 +155,7 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
 CountOrAll = Annotated[int, BeforeValidator(_not_boolean), AfterValidator(_count_or_all)]
 Microbatch = Annotated[int | Literal["auto"], BeforeValidator(_microbatch)]
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
-# Not pathlib, which would fold the slashes of s3://bucket.
-Location = Annotated[Text, AfterValidator(os.path.expanduser)]
+Location = Annotated[Text, AfterValidator(_with_home)]
 Template = Annotated[Location, AfterValidator(_placeholders)]
 CompileKeywords = Annotated[dict[str, Any], AfterValidator(_compile_keywords)]
 Interval = Annotated[str | int, time_in("ep", "ba", "sp", "tok", "dur", "sec")]

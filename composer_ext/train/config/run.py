@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, PositiveFloat
@@ -14,6 +15,7 @@ from composer_ext.core.validation import Problem, Section, SettingsError, any_ca
 from composer_ext.errors import ComposerExtError, did_you_mean
 from composer_ext.optim.options import OptimizerConfig
 from composer_ext.parallel.fsdp_options import FSDPSettings
+from composer_ext.train.config import checkpoint_names as names
 from composer_ext.train.config.data import LoaderConfig, TokenizerConfig
 from composer_ext.train.config.fields import (
     CompileKeywords,
@@ -37,6 +39,8 @@ LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 Named = dict[str, dict[str, Any]]
 ICL = Annotated[Any, left_to_foundry("in-context-learning evaluation", [], {})]
 
+MAX_LAYERS, MAX_WIDTH = 10_000, 10**9
+
 _ADD_FP8_CKPT = "Add fp8_ckpt to `algorithms` (on the command line: 'algorithms=[fp8_ckpt]')"
 _MONITORS = {"lr_monitor", "memory_monitor", "optimizer_monitor", "runtime_estimator", "speed_monitor", "fp8_monitor"}
 
@@ -44,6 +48,23 @@ _MONITORS = {"lr_monitor", "memory_monitor", "optimizer_monitor", "runtime_estim
 def loader_name(loader: LoaderConfig) -> str:
     """What Composer calls an eval loader in its metrics."""
     return f"eval/{loader.label}" if loader.label else "eval"
+
+
+def _size_conflicts(model: MPTConfig) -> Iterator[Problem]:
+    """Sizes that no cluster holds, on which torch would overflow, or build layers for hours."""
+    if model.n_layers > MAX_LAYERS:
+        yield "model.n_layers", f"Expected at most {MAX_LAYERS:,}, got {model.n_layers}."
+    widths = {
+        "d_model": model.d_model,
+        "vocab_size": model.vocab_size,
+        "max_seq_len": model.max_seq_len,
+        "head_dim": (model.head_dim or 0) * model.n_heads,
+        "ffn_config.ffn_hidden_size": model.ffn_config.ffn_hidden_size or 0,
+        "expansion_ratio": model.expansion_ratio * min(model.d_model, MAX_WIDTH),
+    }
+    too_wide = [key for key, width in widths.items() if not width <= MAX_WIDTH]
+    for key in ["d_model"] if "d_model" in too_wide else too_wide:
+        yield f"model.{key}", f"This gives a weight more than {MAX_WIDTH:,} rows."
 
 
 class RunConfig(Section):
@@ -210,6 +231,30 @@ class RunConfig(Section):
     def logs_to_console(self) -> bool:
         return not self.progress_bar if self.log_to_console is None else self.log_to_console
 
+    @property
+    def saves_locally(self) -> bool:
+        """Otherwise the Trainer makes Composer's saver: for an object store, or checkpoints that only loggers keep."""
+        in_store = re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*:|AZURE_BLOBS:", self.save_folder or "")
+        return self.save_folder is not None and not in_store and self.save_num_checkpoints_to_keep != 0
+
+    @property
+    def full_name(self) -> str:
+        return self.save_filename or "ep{epoch}-ba{batch}-rank{rank}.pt"
+
+    @property
+    def sharded_name(self) -> str:
+        return str(Path(self.full_name).parent / (self.fsdp_config or FSDPSettings()).sharded_ckpt_prefix_dir)
+
+    @property
+    def saves_shards(self) -> bool:
+        return self.fsdp_config is not None and self.fsdp_config.state_dict_type == "sharded"
+
+    @property
+    def latest_name(self) -> str:
+        return self.save_latest_filename or (
+            "latest-sharded-rank{rank}" if self.saves_shards else "latest-rank{rank}.pt"
+        )
+
     def device_batch_size(self, data_ranks: int) -> int:
         """One rank's samples in an optimizer step."""
         size, left_over = divmod(self.global_train_batch_size, data_ranks)
@@ -264,6 +309,7 @@ class RunConfig(Section):
             if re.fullmatch(r"[0.]+[a-z]+", str(getattr(self, key))):
                 yield key, "This must be more than 0."
         yield from self._fp8_conflicts()
+        yield from self._name_conflicts()
         labels = [loader.label for loader in self.eval_loaders]
         if len(labels) > 1 and (None in labels or len(set(labels)) < len(labels)):
             yield "eval_loader", "Each loader in a list needs a `label` of its own."
@@ -272,9 +318,25 @@ class RunConfig(Section):
             if (label := keywords.get("dataloader_label", "train")) not in watchable:
                 yield f"callbacks.{name}.dataloader_label", f"There is no `{label}`. {did_you_mean(label, watchable)}"
         if isinstance(self.model, MPTConfig):
+            yield from _size_conflicts(self.model)
             length = max(it.dataset.max_seq_len or self.max_seq_len for it in (self.train_loader, *self.eval_loaders))
             if length > self.model.max_seq_len:
                 yield "max_seq_len", f"Samples of {length} tokens exceed `model.max_seq_len: {self.model.max_seq_len}`."
+
+    def _name_conflicts(self) -> Iterator[Problem]:
+        if not self.save_folder:
+            return
+        key = "fsdp_config.sharded_ckpt_prefix_dir" if self.saves_shards else "save_filename"
+        templates = (self.sharded_name if self.saves_shards else self.full_name, self.latest_name)
+        checkpoint, link = (names.on_first_rank(template, self.run_name or "{run_name}") for template in templates)
+        if checkpoint == link or names.counters_in(link, checkpoint) is not None or checkpoint.startswith(f"{link}/"):
+            yield key, f"The link `{self.latest_name}` would replace the checkpoint. Change `save_latest_filename`."
+        if self.saves_locally:
+            for name in sorted({*names.placeholders(self.save_folder)} & {*names.COUNTERS, *names.CLOCKS}):
+                yield "save_folder", f"`{{{name}}}` changes during a run. It belongs in `save_filename`."
+        elif not self.save_overwrite:
+            for name in sorted({*names.placeholders(self.full_name)} - {*names.COUNTERS, *names.RANKS, *names.SIZES}):
+                yield "save_filename", f"Here Composer's own saver runs, and `{{{name}}}` needs `save_overwrite: true`."
 
     def _fp8_conflicts(self) -> Iterator[Problem]:
         if "fp8_ckpt" not in self.algorithms:

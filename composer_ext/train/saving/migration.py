@@ -15,13 +15,15 @@ KeyPath = tuple[str | int, ...]
 # Objects whose attributes are a library's own, and may grow between releases. None stands for any name or index.
 _LIBRARY_OBJECTS = (
     ("state", "schedulers", None),
-    ("state", "optimizers", None, "param_groups", None),
+    ("state", "optimizers", None, "param_groups"),
     ("state", "scaler", None),
     ("state", "train_metrics", None),
     ("state", "eval_metrics", None, None),
 )
 # Composer writes these about the environment, and never reads them back.
 _NEVER_READ = (("state", "metadata"), ("state", "integrations"))
+# A run may start to use these, and the first release saved nothing of them.
+_OPTIONAL = (("state", "callbacks", "EarlyStopper"),)
 _WEIGHTS = ("state", "model")
 
 
@@ -42,7 +44,7 @@ class MigratingLoadPlanner(DefaultLoadPlanner):
         saved_objects = set(map(_library_object, saved.values())) - {None}
         added, weights, lost = [], [], []
         for key, path in self.mappings.items():
-            if key in saved or path[:2] in _NEVER_READ:
+            if key in saved or path[:2] in _NEVER_READ or path[:3] in _OPTIONAL:
                 continue
             if _library_object(path) in saved_objects:
                 added.append(key)

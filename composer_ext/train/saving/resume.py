@@ -21,6 +21,7 @@ from composer_ext.train.saving.saver import CheckpointSaver
 
 _DEVICE_HINT = "device_hint"
 _MODEL = "state.model."
+_TORCHS_LOAD_ERRORS = "loading state_dict|PytorchStreamReader|Missing optimizer state"
 
 
 class Loading(Callback):
@@ -113,8 +114,12 @@ def explaining_load_errors() -> Iterator[None]:
     """torch reports a damaged or unfit checkpoint with a traceback from every rank."""
     try:
         yield
+    except KeyError as error:
+        if not str(error).startswith("'model."):
+            raise
+        raise _load_error(f"It has no optimizer state for {error}, which was frozen then.") from error
     except (CheckpointException, UnpicklingError, EOFError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search("loading state_dict|PytorchStreamReader", str(error)):
+        if isinstance(error, RuntimeError) and not re.search(_TORCHS_LOAD_ERRORS, str(error)):
             raise
         cause = min(error.failures.items())[1][0] if isinstance(error, CheckpointException) else error
         raise _load_error(str(cause) or "The file is empty.") from error

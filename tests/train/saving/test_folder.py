@@ -7,7 +7,15 @@ import sys
 
 import pytest
 
-from composer_ext.train.saving.folder import discard, mark_whole, publish, publish_pending, staging_folder, sweep
+from composer_ext.train.saving.folder import (
+    discard,
+    mark_whole,
+    publish,
+    publish_pending,
+    record_path,
+    staging_folder,
+    sweep,
+)
 
 OPERATIONS = {"open", "os.mkdir", "os.rename", "os.symlink", "os.remove", "os.rmdir"}
 
@@ -36,7 +44,7 @@ def save(folder, name, batch, sharded):
     for file in [staging / name / "0", staging / name / "1"] if sharded else [staging / name]:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(str(batch))
-    mark_whole(staging, name)
+    mark_whole(staging, name, str(batch))
     publish(staging, folder / "latest")
 
 
@@ -71,7 +79,9 @@ def test_every_kill_leaves_a_whole_latest_and_nothing_else(tmp_path, name, shard
         latest = contents(folder / "latest")
         assert latest in (["1"] * files, ["2"] * files)
         # Nothing hidden, nothing partial, and nothing newer than `latest`, which Composer would refuse.
-        for entry in folder.iterdir():
+        assert record_path((folder / "latest").resolve()).read_text() == latest[0]
+        assert all((folder / record.stem).exists() for record in (folder / ".records").iterdir())
+        for entry in set(folder.iterdir()) - {folder / ".records"}:
             assert entry.name in ("old", "new", "latest")
             assert contents(entry) in (["1"] * files, latest)
         outcomes.append(latest[0])

@@ -2,6 +2,7 @@
 
 import resource
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from composer_ext.train.config.load import parse_config
 from composer_ext.train.run import run
 from composer_ext.train.saving import saver
 from composer_ext.train.saving.folder import publish
-from composer_ext.train.sharding_and_saving import saving_callbacks
+from composer_ext.train.saving.start import find_start
 from tests.expect import raises
 from tests.parallel.jobs import DROPOUT, gap, on_ranks, settings, train
 
@@ -29,7 +30,7 @@ def saved(folder, batches, **keys):
 
 
 def names(folder):
-    return sorted(path.name for path in folder.iterdir())
+    return sorted(path.name for path in folder.iterdir() if path.name != ".records")
 
 
 def broken_and_resumed(folder, keys):
@@ -229,8 +230,8 @@ def test_loggers_that_store_files_get_the_checkpoint_and_its_link(tmp_path):
 
 
 def test_an_object_store_is_left_to_composers_saver():
-    ours = saving_callbacks(parse_config(settings(save_folder="s3://bucket/run")))
-    assert not any(isinstance(callback, callbacks.CheckpointSaver) for callback in ours)
+    start = find_start(parse_config(settings(save_folder="s3://bucket/run", autoresume=True)), ExitStack(), ExitStack())
+    assert start.saver is None and start.keywords["autoresume"]
 
 
 @pytest.mark.parametrize(
