@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from composer_ext.train.config.data import BUILTIN, StreamConfig
-from composer_ext.train.data.documents import MAX_ROW_CHARACTERS, SUFFIXES
+from composer_ext.train.data.documents import MAX_ROW_CHARACTERS
+from composer_ext.train.data.files import select_files
 from composer_ext.train.data.mds import is_mds
 
 _FILES, _BYTES_A_FILE = 4, 2**20
@@ -31,18 +32,12 @@ def sampled(source: StreamConfig, mirror: Path) -> tuple[dict[str, Any], bool]:
                 (folder / shard.name).symlink_to(shard)
         return settings | {"local": str(copy)}, False
 
-    files = [file for file in ([local] if local.is_file() else sorted(local.rglob("*"))) if _is_text(file, local)]
+    files = select_files(local, source.split).read
     if sum(file.stat().st_size for file in files) <= 2 * _FILES * _BYTES_A_FILE:
         return settings, False
-    in_split = [file for file in files if source.split and str(file.relative_to(local)).startswith(source.split)]
-    for file in in_split[:_FILES] or files[:_FILES]:
+    for file in files[:_FILES]:
         target = copy / file.relative_to(local)
         target.parent.mkdir(parents=True, exist_ok=True)
         with file.open("rb") as text:
             target.write_bytes(text.read(_BYTES_A_FILE) + text.readline(MAX_ROW_CHARACTERS))
     return settings | {"local": str(copy)}, True
-
-
-def _is_text(file: Path, root: Path) -> bool:
-    hidden = any(part.startswith(".") for part in file.relative_to(root).parts)
-    return file.suffix.lower() in SUFFIXES and not hidden and file.is_file()

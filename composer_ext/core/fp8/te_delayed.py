@@ -126,7 +126,8 @@ class DelayedScaling:
 
     def scale(self, layer: nn.Module, role: Role) -> Tensor:
         direction, slot = _ROLES[role]
-        return tensors[f"{direction}_scale"][slot] if (tensors := self._read(layer)) else torch.ones(())
+        tensors = self._read(layer)
+        return tensors[f"{direction}_scale"][slot] if tensors else torch.ones(())
 
     def _read(self, layer: nn.Module) -> dict[str, Tensor]:
         if layer not in self._fused_in or layer in self._unfused:

@@ -41,8 +41,8 @@ class Adjacent:
 class _View(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, storage: torch.UntypedStorage, *parts: Tensor) -> Tensor:
-        ctx.rows = [len(part) for part in parts]
-        return parts[0].new_empty(0).set_(storage, 0, (sum(ctx.rows), parts[0].shape[1]))
+        ctx.rows, width = [len(part) for part in parts], parts[0].shape[1]
+        return parts[0].new_empty(0).set_(storage, 0, (sum(ctx.rows), width), (width, 1))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -53,7 +53,7 @@ class Joined:
     """A view where the parts are adjacent. Otherwise a copy, which takes memory only while a kernel reads it."""
 
     def __init__(self, parts: Sequence[Tensor], adjacent: Adjacent | None = None) -> None:
-        view = parts[0] if len(parts) == 1 else adjacent and adjacent.view(parts)
+        view = parts[0] if len(parts) == 1 else adjacent.view(parts) if adjacent else None
         self._copied = parts if view is None else ()
         self.tensor: Tensor = torch.cat(list(parts)) if view is None else view
 

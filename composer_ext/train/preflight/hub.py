@@ -10,7 +10,7 @@ from composer_ext.train.config.model import HFConfig
 
 def hub_file(name: str, file: str, revision: str | None = None, cache: str | None = None) -> Path | None:
     """A file of a Hugging Face model or tokenizer, if it is on this machine. Nothing is downloaded."""
-    with suppress(ImportError, OSError, ValueError):
+    with suppress(ImportError, OSError, ValueError, RuntimeError):  # The last is for an unknown ~user.
         if (folder := Path(name).expanduser()).is_dir():
             return folder / file
         from huggingface_hub import try_to_load_from_cache
