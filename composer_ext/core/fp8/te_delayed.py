@@ -138,7 +138,7 @@ class DelayedScaling:
 
 def _views(module: nn.Module, matmul: tuple[int, int] | None) -> dict[str, Tensor]:
     """The module's own tensors: all of them, or the columns of one matmul, given with the count of its matmuls."""
-    views = {}
+    views: dict[str, Tensor] = {}
     for direction, state in compat.scale_states(module).items():
         columns = slice(None)
         if matmul:
