@@ -7,7 +7,7 @@ from composer.loggers import InMemoryLogger
 
 from composer_ext import FP8Monitor
 from composer_ext.core.fp8.range_loss import count_lost
-from tests.te.test_fused import loss_of, prepared
+from tests.te.fusing import loss_of, prepared
 from tests.tiny import Tiny, algorithm, assert_identical, train
 
 

@@ -10,7 +10,7 @@ from composer_ext.parallel.shard import shard
 from tests.parallel.exactness import MODES, jobs_in_their_trainers, ours
 from tests.parallel.jobs import gap, on_ranks, train
 from tests.ranks import run_ranks
-from tests.te.test_fused import gradients, hugging_face, loss_of, prepared
+from tests.te.fusing import gradients, hugging_face, loss_of, prepared
 from tests.te_harness import CALLS
 from tests.te_harness.extension import VERSION
 from tests.tiny import Tiny, assert_identical
