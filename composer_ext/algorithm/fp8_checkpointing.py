@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from composer.core import Algorithm, Event, State
 from composer.loggers import Logger
+from composer.utils import dist
 from torch import nn
 
 from composer_ext.algorithm.composer_settings import (
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     from composer_ext.algorithm.budget import Budget
 
 FORMAT_VERSION = 1
+# Recomputes are compared with their forwards in the first steps, also after a resume, and at this interval.
+_FIRST_GUARDED, _GUARD_INTERVAL = 2, 500
 _EVENTS = (
     Event.INIT,
     Event.BEFORE_LOAD,
@@ -39,6 +42,7 @@ _EVENTS = (
     Event.BATCH_START,
     Event.BEFORE_TRAIN_BATCH,
     Event.AFTER_BACKWARD,
+    Event.AFTER_TRAIN_BATCH,
     Event.BATCH_END,
     Event.FIT_END,
 )
@@ -46,6 +50,8 @@ _EVENTS = (
 
 class FP8Checkpointing(Algorithm):
     """Train a model's repeated blocks in FP8, with activation checkpointing that changes no bit of the result.
+
+    Where torch.compile traces the checkpoint, docs/checkpointing.md gives the bound.
 
     The keyword arguments are the keys of `fp8_ckpt` in docs/options.md, with plain dicts for the sections:
     `fp8`, `checkpoint`, `compile`, `blocks`, `fsdp_units`, `fsdp_reshard`, `budget` and `check`.
@@ -58,6 +64,7 @@ class FP8Checkpointing(Algorithm):
         self.options = self._given = validate(Options, options, "algorithms.fp8_ckpt")
         self._context: RunContext | None = None
         self.budget: Budget | None = None
+        self._steps_checked = 0
         self._restored = False
 
     @classmethod
@@ -87,6 +94,9 @@ class FP8Checkpointing(Algorithm):
                 self.toggle.follow_schedule()
             case Event.BEFORE_TRAIN_BATCH:  # This also precedes a retry.
                 self.applied.start_step()
+                self.applied.guard.arm(self._is_guarded(int(state.timestamp.batch)))
+            case Event.AFTER_TRAIN_BATCH if self.applied.guard.armed:  # The update comes next.
+                self._stop_if_a_recompute_differed(state)
             case Event.BATCH_END:
                 self.applied.start_step()  # A callback's own forward must see the new weights too.
                 self.toggle.finish_batch()
@@ -97,6 +107,18 @@ class FP8Checkpointing(Algorithm):
         if self.budget and self.budget.follow(event, logger):
             self.options = self.budget.options
             self.applied.reroute(self.options)
+
+    def _is_guarded(self, batch: int) -> bool:
+        return self._steps_checked < _FIRST_GUARDED or batch % _GUARD_INTERVAL == 0
+
+    def _stop_if_a_recompute_differed(self, state: State) -> None:
+        guard = self.applied.guard
+        mismatches = guard.mismatches(state.device.tensor_to_device(torch.empty(0)).device)
+        guard.arm(False)
+        self._steps_checked += 1
+        if self.applied.regions:
+            dist.all_reduce(mismatches, "MAX")
+            guard.require_none(mismatches)
 
     def _prepare(self, state: State) -> None:
         """Check, plan, convert, fuse, checkpoint, compile. The Trainer shards next, and `_prove` verifies."""

@@ -20,6 +20,20 @@ def leaf_of(node: Node | None) -> Tensor | None:
     return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
 
 
+def is_view_of_parameter(tensor: Tensor) -> bool:
+    return isinstance(tensor._base, torch.nn.Parameter)
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """torch can add and remove a tensor's hooks, but not list them."""
+    return bool(tensor._backward_hooks)
+
+
+def reattach_gradient_hooks(tensor: Tensor) -> None:
+    """Python's table of the hooks outlives autograd's, and assigning it fills autograd's anew."""
+    tensor._backward_hooks = tensor._backward_hooks
+
+
 @contextmanager
 def closing_failed_checkpoint() -> Iterator[None]:
     """After an error in its forward, torch 2.7's non-reentrant checkpoint stays open for as long as the error is held.

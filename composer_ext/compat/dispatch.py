@@ -3,9 +3,11 @@
 import re
 from typing import Any
 
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["TorchDispatchMode", "is_attention", "is_matmul", "writes_in_place"]
+__all__ = ["TorchDispatchMode", "is_attention", "is_matmul", "unmarked_custom_operation", "writes_in_place"]
 
 # The fused kernels behind torch's attention and flash-attn, and the matmuls behind torchao, are private operations.
 _ATTENTION = (
@@ -21,6 +23,14 @@ def is_attention(operation: Any) -> bool:
 
 def is_matmul(operation: Any) -> bool:
     return re.fullmatch(rf"({_MATMUL})\.\w+", str(operation)) is not None
+
+
+def unmarked_custom_operation(function: Any) -> Any:
+    """The operation behind `function`, if it is a library's and does not declare that it draws random numbers."""
+    if isinstance(function, OpOverloadPacket):
+        function = getattr(function, function.overloads()[0])
+    is_custom = isinstance(function, OpOverload) and function.namespace != "aten"
+    return function if is_custom and torch.Tag.nondeterministic_seeded not in function.tags else None
 
 
 def writes_in_place(operation: Any) -> bool:

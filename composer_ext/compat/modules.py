@@ -6,6 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+# The attributes that hold every module's weights, children and hooks, and those that replace its call.
+MACHINERY = frozenset(vars(nn.Module())) - {"training"} | {"forward", "_compiled_call_impl"}
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The very dicts that hold the module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
 
 @contextmanager
 def substituted(tensors: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[None]:

@@ -16,9 +16,11 @@ from composer_ext.core.fusion.match import match_blocks
 from composer_ext.core.fusion.route import Fusions
 from composer_ext.core.fusion.spec import Match
 from composer_ext.core.options import Options
+from composer_ext.core.recompute.guard import Guard
 from composer_ext.core.recompute.other_libraries import refuse_other_checkpoints, take_over_gradient_checkpointing
 from composer_ext.core.recompute.regions import choose_regions, report_idle_options
 from composer_ext.core.recompute.route import Router
+from composer_ext.core.recompute.state import undoing_shared_state
 from composer_ext.core.summary import summary_rows
 from composer_ext.errors import ComposerExtError
 
@@ -57,7 +59,8 @@ def compare_fused_blocks(model: nn.Module, options: Options, backend: Backend, d
     _require_untouched(model)
     blocks = find_blocks(model, options.blocks)
     matches = _matches(model, blocks, choose_layers(model, blocks, backend), backend)
-    return reject_what_differs(blocks, matches, backend, device)
+    with undoing_shared_state(nn.ModuleList(blocks.values())):
+        return reject_what_differs(blocks, matches, backend, device)
 
 
 def _matches(
@@ -67,7 +70,8 @@ def _matches(
         return {}
     if reason := "the model has TE layers of its own" if conversion.native else backend.reason_not_to_fuse():
         return dict.fromkeys(blocks, Match(reasons=(reason,)))
-    return match_blocks(model, blocks, conversion.layers)
+    with undoing_shared_state(nn.ModuleList(blocks.values())):
+        return match_blocks(model, blocks, conversion.layers)
 
 
 class Applied:
@@ -85,6 +89,7 @@ class Applied:
         self.fusions = fusions
         self.model, self.backend, self.blocks, self.conversion = model, backend, blocks, conversion
         self.took_over_gradient_checkpointing = False
+        self.guard = Guard(list(blocks), backend.abilities.is_fp8)
         self._route(options)
 
     def reroute(self, options: Options) -> None:
@@ -96,7 +101,11 @@ class Applied:
         self.options, self.regions = options, choose_regions(self.blocks, options.checkpoint)
         backend = self.backend
         self.router = Router(
-            options.checkpoint, self.fusions.checkpoint, backend.abilities.traceable, options.compile_keywords
+            options.checkpoint,
+            self.fusions.checkpoint,
+            backend.abilities.traceable,
+            options.compile_keywords,
+            self.guard,
         )
         self.router.route(self.model, list(self.blocks.values()), self.regions)
         for group in self.fusions:

@@ -3,6 +3,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd.graph import saved_tensors_hooks
 
+from composer_ext.core import transform as transforming
 from composer_ext.core.recompute import compiling
 from composer_ext.core.transform import transform
 from tests.algorithm.numerics import EMULATED, REAL
@@ -120,3 +121,17 @@ def test_inductor_with_checkpointing_agrees_with_inductor_without():
     expected = run(targets="none")
     assert_identical(run(reentrant=True), expected)
     torch.testing.assert_close(run(), expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_inductor_changes_no_bit_of_fp8_in_bf16_under_a_checkpoint(monkeypatch):
+    monkeypatch.setattr(transforming, "autocast_dtype", lambda device_type: torch.bfloat16)
+
+    def gradients(**settings):
+        model, batch = Tiny(depth=2, dropout=0.0), tokens(2)
+        applied = transform(model, algorithm(compile=True, **settings).options)
+        applied.guard.arm()  # On an older torch, this moves the compiler inside the checkpoint.
+        applied.forward_backward(lambda: model.loss(model(batch), batch))
+        return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    assert_identical(gradients(), gradients(targets="none"))

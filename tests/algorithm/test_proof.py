@@ -137,7 +137,7 @@ def test_a_block_that_overwrites_its_input_is_refused(reentrant, offload):
 
 
 @pytest.mark.parametrize("warm_up", [0, 3])
-def test_a_loss_that_leaves_a_block_on_the_side_is_exact_or_when_reentrant_refused(warm_up):
+def test_a_loss_that_leaves_a_block_on_the_side_is_exact(warm_up):
     class Balances(Block):
         def forward(self, x):
             self.balance = self.ffn(x).square().mean()
@@ -153,8 +153,7 @@ def test_a_loss_that_leaves_a_block_on_the_side_is_exact_or_when_reentrant_refus
         return train(algorithms, Tiny(block=Balances, net=net(run_blocks)))
 
     assert_identical(run(algorithm("none")), run(None))
-    with raises("tensor-escaped"):
-        run(algorithm("none", reentrant=True))
+    assert_identical(run(algorithm("none", reentrant=True)), run(None))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -7,10 +7,10 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
 from transformers.modeling_outputs import BaseModelOutput
 
-from composer_ext.compat import compiler, dispatch, other_checkpoints
+from composer_ext.compat import autograd, compiler, dispatch, other_checkpoints
 from composer_ext.compat.autograd import leaf_of, write_count
 from composer_ext.compat.containers import tree_map
-from composer_ext.compat.modules import substituted
+from composer_ext.compat.modules import MACHINERY, substituted, tensor_tables
 from tests.awkward import llama
 from tests.tiny import QUICK_COMPILE, tokens
 
@@ -25,6 +25,32 @@ def test_a_module_runs_on_substitutes_and_gets_its_own_back_after_an_error():
         torch.testing.assert_close(norm(torch.ones(1, 2)), torch.full((1, 2), 6.0), rtol=1e-4, atol=0)
         raise ZeroDivisionError
     assert all(tensor is own[name] for name, tensor in norm.state_dict(keep_vars=True).items())
+
+
+def test_a_modules_tables_are_its_own_and_its_machinery_is_not_its_state():
+    norm = nn.BatchNorm1d(2)
+    parameters, buffers = tensor_tables(norm)
+    parameters["weight"], buffers["running_mean"] = "weight", "mean"
+    assert (norm.weight, norm.running_mean) == ("weight", "mean")
+    layer = nn.Linear(2, 2)
+    layer.compile()
+    assert vars(layer).keys() - MACHINERY == {"training", "in_features", "out_features"}
+
+
+def test_a_view_of_a_parameter_is_told_from_what_is_computed_from_it():
+    weight = nn.Parameter(torch.ones(4))
+    assert autograd.is_view_of_parameter(weight.split(2)[0].view(1, 2))
+    assert not autograd.is_view_of_parameter(weight * 2)
+
+
+def test_gradient_hooks_are_seen_and_run_once_when_attached_again():
+    weight = torch.ones(2, requires_grad=True)
+    assert not autograd.has_gradient_hooks(weight)
+    weight.register_hook(lambda gradient: gradient * 2)
+    assert autograd.has_gradient_hooks(weight)
+    autograd.reattach_gradient_hooks(weight)
+    weight.sum().backward()
+    assert weight.grad.tolist() == [2, 2]
 
 
 def test_a_write_through_a_view_is_counted():

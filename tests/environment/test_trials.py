@@ -92,6 +92,18 @@ def test_the_probe_sees_a_checkpoint_that_is_wrong_idle_or_cuts_the_graph(monkey
     assert "recomputed nothing" in errors(trial(probe, *SMALL))[0].message
 
 
+@pytest.mark.slow
+def test_the_probe_sees_a_checkpoint_that_is_wrong_only_when_compiled(monkeypatch):
+    def drifts(self, module, *args, right=Router.route):
+        right(self, module, *args)
+        if self.compile_keywords is not None and self.options.targets == "all":
+            next(iter(self.originals)).register_forward_hook(lambda _, __, output: output * 1.05)
+
+    monkeypatch.setattr(Router, "route", drifts)
+    compiled = (f"{FP8_CKPT}.compile={{backend: aot_eager}}", f"{FP8_CKPT}.fp8.backend=none")
+    assert failed(trial(probe, *SMALL, *compiled)) == {"probe-checkpoint"}
+
+
 def test_the_probe_does_not_pass_by_not_running(check):
     status, found = check("mpt-3b", "--probe")
     assert (status, found["probe-run"]["severity"]) == (1, "error")

@@ -30,6 +30,8 @@ _VOCABULARY = 256
 # Relative errors. Rounding both operands to e4m3 costs a layer's output about 4%, and bf16 about 0.3%. An e5m2
 # gradient costs the weight's gradient about 6%. Through softmax, these grow to about 20% in the whole gradient.
 _LEAST_FP8_ERROR, _MOST_OUTPUT_ERROR, _MOST_WEIGHT_ERROR, _MOST_GRADIENT_ERROR = 0.01, 0.10, 0.15, 0.50
+# The compiler may add up a recompute's sums in another order than the forward's. docs/checkpointing.md has the figures.
+_MOST_COMPILED_ERROR = 1e-2
 _REPORT_IT = "Do not train on this set-up. Mend any other finding, or try another backend or recipe."
 
 
@@ -106,7 +108,7 @@ def probe(config: RunConfig, options: Options) -> list[Finding]:
             findings.append(_same_result(mode, checkpointed, plain, noise))
     findings.append(_all_gradients(lacking, len(plain.gradients)))
     if options.compile_keywords is not None:
-        findings.append(_compiled(steps, options, plain))
+        findings += _compiled(steps, options, plain, noise)
     loaded = replace(collect(), imports={TE: Import(loaded=loaded_libraries())})
     return [*findings, *duplicate_libraries(loaded, RunSpec(options))]
 
@@ -139,6 +141,8 @@ def _train(
         for layer in in_blocks - applied.fusions.layers():
             if any(weight.dim() == 2 for weight in layer.parameters(recurse=False)):
                 layer.register_forward_pre_hook(count)
+    else:
+        applied.guard.arm()  # As in a run's first steps, where it may move the compiler inside the checkpoint.
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     for step, batch in enumerate(tokens):
         torch.manual_seed(step)
@@ -201,15 +205,27 @@ def _all_gradients(lacking: Mapping[str, list[str]], count: int) -> Finding:
     return _verdict("probe-gradients", True, f"All {count} parameters get a finite gradient.")
 
 
-def _compiled(steps: Callable[..., Steps], options: Options, plain: Steps) -> Finding:
-    checkpoint = _checkpoint(options, options.checkpoint.reentrant)
+def _compiled(steps: Callable[..., Steps], options: Options, plain: Steps, noise: float) -> Iterator[Finding]:
+    compiled = partial(steps, compile=options.compile_keywords or True)
     try:
-        error = _gradient_error(steps(checkpoint=checkpoint, compile=options.compile_keywords or True), plain)
+        unchecked = compiled()
+        checkpointed = compiled(checkpoint=_checkpoint(options, options.checkpoint.reentrant))
     except Exception as raised:
         found = failure("probe-run", "The compiled blocks do not run.", raised)
-        return replace(found, fix=f"Mend any other finding, or set `{FP8_KEY}.compile=false`.")
+        yield replace(found, fix=f"Mend any other finding, or set `{FP8_KEY}.compile=false`.")
+        return
+    error, limit = _gradient_error(checkpointed, unchecked), max(noise, _MOST_COMPILED_ERROR)
+    outcome = f"differ by {error:.1e} (limit {limit:.0e}) from" if error else "equal"
+    message = f"Compiled, the checkpoint's gradients {outcome} those of no checkpoint."
+    if error <= limit:
+        yield Finding("probe-checkpoint", "info", message)
+    else:
+        fix = f"Set `{FP8_KEY}.checkpoint.reentrant=true`, with which a recompute runs the forward's own kernels."
+        yield Finding("probe-checkpoint", "error", message, _REPORT_IT if options.checkpoint.reentrant else fix)
+    # Other kernels round otherwise, and FP8 enlarges that to as much as its own error.
+    error = _gradient_error(unchecked, plain)
     message = f"Compiled, the blocks' gradient differs from the eager one by {error:.1%}."
-    return _verdict("probe-run", error <= _MOST_GRADIENT_ERROR, message)
+    yield _verdict("probe-run", error <= _MOST_GRADIENT_ERROR, message)
 
 
 def _verdict(finding_id: str, passed: bool, message: str) -> Finding:

@@ -22,6 +22,7 @@ from composer_ext.core.fp8.te_fused import TEFusedLayer
 from composer_ext.core.fusion.deferred import Deferred
 from composer_ext.core.fusion.spec import Fusion
 from composer_ext.core.options import Options
+from composer_ext.core.recompute.guard import witness
 from composer_ext.errors import ComposerExtError, did_you_mean
 
 _RECIPE_CLASSES = {
@@ -178,6 +179,8 @@ class TEBackend(Backend):
             )
         enabled = enabled and layer.training and x.numel() > 0
         self.switch.reached |= enabled
+        if enabled:
+            witness(x)
         return enabled
 
     def must_quantize(self, layer: nn.Module) -> bool | None:

@@ -23,6 +23,7 @@ from composer_ext.core.fp8.abilities import alignment
 from composer_ext.core.fp8.backend import Backend, Switch
 from composer_ext.core.fp8.padding import call_padded
 from composer_ext.core.options import Options
+from composer_ext.core.recompute.guard import witness
 from composer_ext.errors import ComposerExtError
 
 
@@ -37,6 +38,7 @@ class SwitchedLinear(nn.Linear):
         if self.training and self.switch.on and input.numel():
             if not torch.compiler.is_compiling():
                 self.switch.reached = True
+                witness(input)
             return call_padded(self.forward_in_fp8, input, self.tile)
         return F.linear(input, widened(self.weight) if self.gathered_in_fp8 else self.weight, self.bias)
 

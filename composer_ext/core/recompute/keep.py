@@ -44,7 +44,7 @@ class _Entry:
         self.tensors, self.template = take_tensors(result)
         self.stashed: list[Stashed] | None = None
         random = torch.Tag.nondeterministic_seeded in operation.tags or operation.namespace != "aten"
-        self.generator_state = _generator(device).get_state() if random else None
+        self.generator_state = default_generator(device).get_state() if random else None
 
 
 class Keeper(TorchDispatchMode):
@@ -71,7 +71,7 @@ class Keeper(TorchDispatchMode):
         kept = is_kept(self.keep, operation)
         if kept and self._replaying and (entry := self._next(operation)).stashed:
             if entry.generator_state is not None:
-                _generator(entry.device).set_state(entry.generator_state)
+                default_generator(entry.device).set_state(entry.generator_state)
             return put_tensors(entry.template, [stashed.get() for stashed in entry.stashed])
         result = operation(*args, **(kwargs or {}))
         if self._replaying:
@@ -100,5 +100,5 @@ class Keeper(TorchDispatchMode):
                 entry.tensors = []
 
 
-def _generator(device: torch.device) -> torch.Generator:
+def default_generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator

@@ -1,6 +1,7 @@
 """Other libraries' checkpointing and caches, which must not meet ours."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from torch import nn
 
@@ -9,6 +10,8 @@ from composer_ext.compat.other_checkpoints import (
     checkpoints_itself,
     is_filled_for,
     is_kv_cache,
+    is_split_by_stack,
+    returns_cache,
     stop_checkpointing_itself,
 )
 from composer_ext.core.recompute.call import Arguments
@@ -49,8 +52,13 @@ def find_cache(module: nn.Module, arguments: Arguments) -> Any:
     return cache
 
 
-def withhold(cache: Any, module: nn.Module, arguments: Arguments) -> Arguments:
-    """A recompute would append to the cache a second time, and the cache would hold what the checkpoint frees."""
+def withhold(cache: Any, module: nn.Module, arguments: Arguments, shared: bool) -> Arguments | None:
+    """The arguments without the cache, which would hold what the checkpoint frees.
+
+    None where blocks read each other's entries. The cache is then state like any other, and put back for a recompute.
+    """
+    if shared and not is_split_by_stack(cache):
+        return None
     if is_filled_for(cache, module):
         raise _cache_needed()
     vars(cache).setdefault(_WITHHELD_FROM, set()).add(id(module))
@@ -61,10 +69,35 @@ def withhold(cache: Any, module: nn.Module, arguments: Arguments) -> Arguments:
     )
 
 
+def hand_back(cache: Any, forward: Callable[..., Any], arguments: Arguments, result: Any) -> Any:
+    """A block that returns its cache has returned None, on which the model would fail."""
+    if type(result) is not tuple or not returns_cache(forward, arguments, cache):
+        return result
+    index = next((index for index, value in enumerate(result) if value is None), None)
+    return result if index is None else (*result[:index], _Withheld(), *result[index + 1 :])
+
+
+class _Withheld:
+    """The model returns this as its cache. It fails when it is used, where an empty cache would lose the context."""
+
+    def to_legacy_cache(self) -> "_Withheld":
+        return self
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise _cache_needed()
+
+    def __len__(self) -> int:
+        raise _cache_needed()
+
+    def __bool__(self) -> bool:
+        return True
+
+
 def _cache_needed() -> ComposerExtError:
     return ComposerExtError(
         "In training, a block that fp8_ckpt checkpoints or compiles can't fill or read a KV cache.",
         "A cache changes with every call, so the block's recompute would not see what its forward saw.",
-        "Pass no `past_key_values`, or set `checkpoint.targets: none` and `compile: false`.",
+        "Set the model's `use_cache` to false and pass no `past_key_values`, or set "
+        "`checkpoint.targets: none` and `compile: false`.",
         id="kv-cache",
     )

@@ -5,18 +5,18 @@ and a backward of its own inside the real one. Left to itself it loses the gradi
 and of all weights when no input needs one, and it adds gradients up in another order than plain autograd does.
 """
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import Node, saved_tensors_hooks
+from torch.autograd.graph import saved_tensors_hooks
 
 from composer_ext.compat.autograd import leaf_of
 from composer_ext.compat.modules import substituted
 from composer_ext.core.recompute.call import Call, Checkpoint
+from composer_ext.core.recompute.gradient_hooks import keep_gradient_hooks, nodes_between
+from composer_ext.core.recompute.places import Place
 from composer_ext.core.recompute.stash import Stashed
 from composer_ext.core.recompute.tensors import put_tensors, take_tensors
 from composer_ext.errors import ComposerExtError
@@ -25,18 +25,8 @@ from composer_ext.errors import ComposerExtError
 _USES = 8
 
 
-@dataclass
-class History:
-    """What a module's earlier calls have shown."""
-
-    # Its parameters get gradients from elsewhere too, so theirs must join those in the outer backward.
-    shares_parameters: bool = False
-    # Its forward needs a graph, if one that saves nothing: to catch escaping tensors, and to see which need gradients.
-    needs_graph: bool = True
-    awaits_backward: bool = False
-
-
-def run_reentrant(call: Call, checkpoint: Checkpoint, history: History, always_graph: bool) -> Any:
+def run_reentrant(call: Call, checkpoint: Checkpoint) -> Any:
+    history = call.history
     history.shares_parameters |= history.awaits_backward
     history.awaits_backward = True
     homes = _trainable(call.module) if history.shares_parameters else {}
@@ -50,32 +40,34 @@ def run_reentrant(call: Call, checkpoint: Checkpoint, history: History, always_g
     differentiable: list[bool] = []
     used: list[bool] = []
     templates: list[Any] = []
+    stored: list[tuple[Place, Any]] = []
+    stores = False
 
     def forward(anchor: Tensor) -> tuple[Tensor, ...]:
-        with_graph = history.needs_graph or always_graph
-        saved: WeakSet[_NotSaved] = WeakSet()
-        with torch.set_grad_enabled(with_graph), saved_tensors_hooks(partial(_NotSaved, saved), _escaped):
-            outputs, template = take_tensors(call.forward())
+        # A graph that saves nothing shows which tensors need gradients, and catches those that escape. Without one,
+        # the compiler and attention would also pick other kernels than the recompute will.
+        with torch.enable_grad(), saved_tensors_hooks(_discard, _escaped):
+            result = call.forward()
+        # What the module has stored in its attributes leaves the checkpoint as outputs too.
+        changes = call.snapshot.stored_with_graph()
+        stored.extend((place, key) for place, key, _ in changes)
+        outputs, template = take_tensors((result, [value for *_, value in changes]))
         templates.append(template)
         echoes.extend(positions.get(id(output)) for output in outputs)
-        differentiable.extend(output.requires_grad or not with_graph for output in outputs)
-        outputs = [output.detach() for output in outputs]
-        # With the outputs detached, only a tensor that left the module on the side still holds the graph.
-        history.needs_graph = len(saved) > 0 or any(
-            output.is_floating_point() and echo is None and not needed
-            for output, echo, needed in zip(outputs, echoes, differentiable, strict=True)
-        )
-        return *outputs, anchor.detach()
+        differentiable.extend(output.requires_grad for output in outputs)
+        return *(output.detach() for output in outputs), anchor.detach()
 
     def recompute(anchor: Tensor, *flat: Tensor) -> tuple[Tensor, ...]:
         history.awaits_backward = False
         copies = iter(flat)
         slots = [[next(copies) for _ in range(count)] for count in counts]
         with substituted({home: slots[position][0] for home, position in home_positions.items()}):
-            outputs, _ = take_tensors(call.recompute([slot[0] for slot in slots[:input_count]]))
+            result, changes = call.recompute([slot[0] for slot in slots[:input_count]], with_stored=stores)
+        outputs, _ = take_tensors((result, [value for *_, value in changes]))
         # An output that nothing used must not turn missing gradients into zeros, which an optimizer treats otherwise.
         outputs = [output if is_used else output.detach() for output, is_used in zip(outputs, used, strict=False)]
-        _separate_uses(outputs, slots)
+        _separate_uses(outputs, slots, call.snapshot.with_graph)
+        keep_gradient_hooks(call.snapshot.parameters, (), outputs)
         return *outputs, anchor
 
     def function(anchor: Tensor, *flat: Tensor) -> tuple[Tensor, ...]:
@@ -94,7 +86,12 @@ def run_reentrant(call: Call, checkpoint: Checkpoint, history: History, always_g
         tensors[echo] if echo is not None else output if needed else output.detach()
         for output, echo, needed in zip(outputs, echoes, differentiable, strict=True)
     ]
-    return put_tensors(templates.pop(), results)
+    result, values = put_tensors(templates.pop(), results)
+    for (place, key), value in zip(stored, values, strict=True):
+        place.set(key, value)
+    stores = bool(stored)
+    stored.clear()
+    return result
 
 
 def _trainable(module: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:
@@ -107,24 +104,19 @@ def _trainable(module: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:
     }
 
 
-def _separate_uses(outputs: list[Tensor], slots: list[list[Tensor]]) -> None:
+def _separate_uses(outputs: list[Tensor], slots: list[list[Tensor]], earlier: list[Tensor]) -> None:
     """Send each gradient that reaches an input to a copy of its own, in order of arrival.
 
-    The outer backward then adds them one by one to what it has, as it would with no checkpoint.
+    The outer backward then adds them one by one to what it has, as it would with no checkpoint. `earlier` are the
+    tensors that the module could read on the side, whose graph belongs to the outer backward.
     """
     by_leaf = {id(slot[0]): slot for slot in slots}
-    pending: list[Node] = [output.grad_fn for output in outputs if output.grad_fn is not None]
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        edges = {}
-        for index, (child, _) in enumerate(node.next_functions):
-            if slot := by_leaf.get(id(leaf_of(child))):
-                edges[index] = slot
-            elif child is not None and child not in seen:
-                seen.add(child)
-                pending.append(child)
-        if edges:
+    outer = {tensor.grad_fn for tensor in earlier}
+    for node in nodes_between((), outputs):
+        if node in outer:
+            _escaped(None)
+        children = (by_leaf.get(id(leaf_of(child))) for child, _ in node.next_functions)
+        if edges := {index: slot for index, slot in enumerate(children) if slot}:
             node.register_hook(partial(_divert, edges))
 
 
@@ -136,18 +128,15 @@ def _divert(edges: dict[int, list[Tensor]], gradients: Any, _: Any) -> tuple[Ten
     return tuple(None if index in edges else gradient for index, gradient in enumerate(gradients))
 
 
-class _NotSaved:
-    """Stands where the first forward's graph would have saved a tensor."""
-
-    def __init__(self, alive: WeakSet["_NotSaved"], tensor: Tensor) -> None:
-        alive.add(self)
+def _discard(_: Tensor) -> None:
+    return None
 
 
-def _escaped(_: _NotSaved) -> NoReturn:
+def _escaped(_: None) -> NoReturn:
     raise ComposerExtError(
-        "The loss depends on a tensor that left a checkpointed module other than as its output.",
-        "The reentrant checkpoint would lose the gradient of a tensor that is stored in an attribute, a list or an "
-        "object other than a tuple, dict or dataclass.",
-        "Set `checkpoint.reentrant: false`, or return that tensor.",
+        "The loss depends on a tensor that enters or leaves a checkpointed module on the side.",
+        "The reentrant checkpoint would lose the gradient of a tensor that one module stores for another, or that "
+        "a hook collects.",
+        "Set `checkpoint.reentrant: false`, or pass that tensor as an argument and an output.",
         id="tensor-escaped",
     )

@@ -17,13 +17,17 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
 from composer_ext.compat.compiler import GraphBreak
+from composer_ext.compat.other_checkpoints import shares_cache
 from composer_ext.core.options import CheckpointOptions, Keep
-from composer_ext.core.recompute.call import Arguments, Call, Checkpoint
-from composer_ext.core.recompute.compiling import compile_apart, memory_budget, never_eager
+from composer_ext.core.recompute.call import Arguments, Call, Checkpoint, History
+from composer_ext.core.recompute.compiling import compile_apart, memory_budget, never_eager, skips_roundings
+from composer_ext.core.recompute.gradient_hooks import keep_gradient_hooks
+from composer_ext.core.recompute.guard import Comparison, Guard
 from composer_ext.core.recompute.keep import Keeper, traced_contexts
-from composer_ext.core.recompute.other_libraries import find_cache, withhold
-from composer_ext.core.recompute.reentrant import History, run_reentrant
+from composer_ext.core.recompute.other_libraries import find_cache, hand_back, withhold
+from composer_ext.core.recompute.reentrant import run_reentrant
 from composer_ext.core.recompute.regions import Region
+from composer_ext.core.recompute.rehearsal import Obstacle, find_obstacle
 from composer_ext.core.recompute.stash import offloading
 from composer_ext.errors import ComposerExtError, warn
 
@@ -37,15 +41,28 @@ class Router:
     # Whether the compiler can trace the checkpoint, and so drop what the recompute does not need.
     traceable: bool
     compile_keywords: Mapping[str, Any] | None
+    guard: Guard
     # While set, compiled blocks run eagerly so that hooks on their layers fire.
     observed: bool = False
     # For each routed module, the `forward` that the instance itself had, if any.
     originals: dict[nn.Module, Callable[..., Any] | None] = field(default_factory=dict)
     histories: WeakKeyDictionary[nn.Module, History] = field(default_factory=WeakKeyDictionary)
+    block_indices: dict[nn.Module, int] = field(default_factory=dict)
+    # For each block, the guard's round in which it was last rehearsed.
+    rehearsed: dict[nn.Module, int] = field(default_factory=dict)
+    # Modules that a rehearsal has shown can't be compiled.
+    eager: set[nn.Module] = field(default_factory=set)
+    # Why the compiler may no longer trace checkpoints, if so.
+    untraceable_because: str = ""
+    shares_cache: bool = False
+    keeps_attention: bool = False
 
     def route(self, model: nn.Module, blocks: Sequence[nn.Module], regions: Sequence[Region]) -> None:
         uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
         routes: dict[Any, Route] = {}
+        self.block_indices = {region.module: region.block_index for region in regions}
+        self.shares_cache = shares_cache(model)
+        self.keeps_attention = all(region.keep != "nothing" for region in regions if region.part != "ffn")
 
         def install(module: nn.Module, part: str, keep: Keep | None, inner: tuple[Any, ...] = ()) -> None:
             key = (unbound(module), part, keep, inner)
@@ -86,7 +103,8 @@ class Route:
         contexts: dict[str, Any] = (
             {"context_fn": traced_contexts(keep, self._note_kept)} if keep and self._keeps else {}
         )
-        traceable = router.traceable and not router.options.reentrant
+        traceable = router.traceable and not router.options.reentrant and router.compile_keywords is not None
+        self._traces_inner_regions = traceable and has_inner_regions
         call = torch.compiler.disable(self._call)
 
         def traced(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +114,7 @@ class Route:
         def entry(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() and not torch.is_grad_enabled():
                 return forward(module, *args, **kwargs)
-            if torch.compiler.is_compiling() and traceable and part != "block":
+            if torch.compiler.is_compiling() and traceable and part != "block" and not router.untraceable_because:
                 return traced(module, *args, **kwargs)
             return call(module, (args, kwargs))
 
@@ -116,11 +134,20 @@ class Route:
         cache = find_cache(module, arguments)
         if not torch.is_grad_enabled() or (cache is not None and not module.training):
             return self._forward(module, *arguments[0], **arguments[1])
-        args, kwargs = arguments = arguments if cache is None else withhold(cache, module, arguments)
+        given = None if cache is None else withhold(cache, module, arguments, self._router.shares_cache)
+        result = self._train(module, given or arguments)
+        keep_gradient_hooks(module.parameters(), arguments, result)
+        return result if given is None else hand_back(cache, self._forward, arguments, result)
+
+    def _train(self, module: nn.Module, arguments: Arguments) -> Any:
+        args, kwargs = arguments
         if self._compiled is None:
             return self._checkpointed(module, self._forward, arguments)
-        if self._router.observed:
-            # Eager blocks keep more than compiled ones, so for this once they are checkpointed too.
+        router = self._router
+        if router.guard.armed and not router.observed and (self._keep or self._has_inner_regions):
+            self._rehearse(module, arguments)
+        if router.observed or module in router.eager:
+            # Eager blocks keep more than compiled ones, so they are checkpointed too.
             if self._has_inner_regions:
                 return self._forward(module, *args, **kwargs)
             return self._checkpointed(module, self._forward, arguments)
@@ -128,7 +155,7 @@ class Route:
             share = None if self._has_inner_regions else self._router.options.activation_memory_budget
             with self._offloading(module) if self._has_inner_regions else nullcontext(), memory_budget(share):
                 return self._compiled(module, *args, **kwargs)
-        if self._compiled_with_checkpoint is not None:
+        if self._compiled_with_checkpoint is not None and not self._router.untraceable_because:
             try:
                 with self._offloading(module):
                     result = self._compiled_with_checkpoint(module, *args, **kwargs)
@@ -144,24 +171,50 @@ class Route:
         if compiled and self._keeps:
             raise ComposerExtError(
                 f"`keep: {self._keep}` can't be applied inside a compiled {type(module).__name__}.",
-                "The block does not compile into one graph, as when FSDP units lie inside it.",
+                router.untraceable_because
+                or "The block does not compile into one graph, as when FSDP units lie inside it.",
                 "Set `checkpoint.keep: nothing`, or `compile: false`.",
                 id="keep-with-graph-break",
             )
         keeper = Keeper(self._keep) if self._keep and self._keeps else None
-        call = Call(module, forward, arguments, keeper, options.offload)
-        if not any(tensor.requires_grad for tensor in (*call.inputs, *module.parameters())):
+        index = router.block_indices.get(module)
+        comparison = Comparison(router.guard, index) if router.guard.armed and index is not None else None
+        history = router.histories.setdefault(module, History())
+        call = Call(module, forward, arguments, history, keeper=keeper, comparison=comparison, offload=options.offload)
+        if not any(tensor.requires_grad for tensor in (*call.inputs, *call.snapshot.parameters)):
             return forward(module, *arguments[0], **arguments[1])  # Frozen so far: autograd saves nothing.
-        if options.reentrant:
-            history = router.histories.setdefault(module, History())
-            # Without a graph, the compiler and attention pick other kernels than the recompute will.
-            result = run_reentrant(call, router.checkpoint, history, always_graph=compiled or self._keeps)
-        else:
-            result = call.run(router.checkpoint)
+        result = run_reentrant(call, router.checkpoint) if options.reentrant else call.run(router.checkpoint)
         if keeper and keeper.entries:
             self._note_kept()
         self._report_nothing_kept(module)
         return result
+
+    def _rehearse(self, module: nn.Module, arguments: Arguments) -> None:
+        router = self._router
+        if module in router.eager or router.rehearsed.get(module) == router.guard.round:
+            return
+        router.rehearsed[module] = router.guard.round
+        traces = self._compiled_with_checkpoint is not None or self._traces_inner_regions
+        traces = traces and not router.untraceable_because
+        obstacle = None
+        if traces or next(module.buffers(), None) is not None:
+            obstacle = find_obstacle(module, self._forward, arguments, router.keeps_attention)
+        if traces and not obstacle and skips_roundings(router.compile_keywords or {}, arguments):
+            obstacle = Obstacle("runs in 16 bits on a CPU, where this torch would round a traced recompute otherwise")
+        if obstacle and obstacle.needs_eager:
+            router.eager.add(module)
+            warn(
+                f"{type(module).__name__} {obstacle.what}, so it is not compiled where it is checkpointed, and runs "
+                "slower. To have it compiled, assign a new tensor in place of writing to the buffer.",
+                id="checkpointed-eagerly",
+            )
+        elif obstacle and traces:
+            router.untraceable_because = f"{type(module).__name__} {obstacle.what}."
+            warn(
+                f"{router.untraceable_because} So blocks are compiled inside their checkpoints, "
+                "which recomputes a little more.",
+                id="compiled-inside",
+            )
 
     def _offloading(self, module: nn.Module) -> Any:
         if not self._router.options.offload:
