@@ -156,3 +156,20 @@ def test_a_kv_cache_is_recognised_and_so_are_the_blocks_that_have_filled_it():
     cache.update(torch.ones(1, 1, 2, 16), torch.ones(1, 1, 2, 16), 0)
     assert other_checkpoints.is_kv_cache(cache) and not other_checkpoints.is_kv_cache({})
     assert [other_checkpoints.is_filled_for(cache, block) for block in blocks] == [True, False, False]
+
+
+def test_eager_rounding_is_an_option_of_inductor_and_keeps_the_users_mode_and_options():
+    keywords = compiler.with_eager_rounding({"mode": "reduce-overhead", "dynamic": False})
+    assert keywords["options"]["emulate_precision_casts"] and keywords["options"]["triton.cudagraphs"]
+    torch.compile(torch.neg, **keywords)  # It refuses an option that it does not know, or one beside a mode.
+    given = {"options": {"emulate_precision_casts": False}}
+    assert not compiler.with_eager_rounding(given)["options"]["emulate_precision_casts"]
+
+
+def test_a_librarys_operation_is_told_from_torchs_and_from_one_that_declares_its_random_numbers():
+    library = torch.library.Library("declares_or_not", "DEF")
+    library.define("silent(Tensor x) -> Tensor")
+    library.define("declared(Tensor x) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
+    operations = torch.ops.declares_or_not
+    assert dispatch.unmarked_custom_operation(operations.silent) is operations.silent.default
+    assert not any(map(dispatch.unmarked_custom_operation, (operations.declared, aten.add.Tensor, torch.add)))
