@@ -12,7 +12,6 @@ from composer import Callback, State
 from composer.loggers import Logger
 from composer.utils import FSDPConfig
 
-from composer_ext.compat.composer import set_precision_config
 from composer_ext.errors import ComposerExtError
 
 _OUR_NAMES = {"algorithms": ("fp8_ckpt",), "callbacks": ("fp8_monitor", "environment_check")}
@@ -48,6 +47,7 @@ class Handover(Callback):
         self._precision_config = precision_config
 
     def init(self, state: State, logger: Logger) -> None:
+        from composer_ext.compat.composer import set_precision_config
         from composer_ext.optim.adam_mini import fsdp1_error
         from composer_ext.optim.bare_parameters import AdamMini
 
