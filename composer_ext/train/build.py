@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import psutil
 import torch
 from composer import Callback, DataSpec, Evaluator, Trainer
 from composer.devices import Device
@@ -14,9 +13,7 @@ from composer.utils import ParallelismConfig, dist, get_device, reproducibility
 
 from composer_ext.compat.allocator import configure_allocator
 from composer_ext.console import notice
-from composer_ext.core.materialize import materialize
 from composer_ext.core.precision import outer_precision
-from composer_ext.core.sizes import format_size
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.optim.build import build_optimizer
 from composer_ext.parallel.layout import RankLayout
@@ -27,7 +24,7 @@ from composer_ext.train.config.run import RunConfig, loader_name
 from composer_ext.train.context import run_context
 from composer_ext.train.data.build import build_loader, warn_if_not_held_out
 from composer_ext.train.data.tokenizer import build_tokenizer
-from composer_ext.train.models.build import build_model
+from composer_ext.train.models.build import build_model, require_host_memory
 from composer_ext.train.progress import Progress
 from composer_ext.train.saving.resume import explaining_load_errors, restore_random_state
 from composer_ext.train.saving.start import Start, find_start
@@ -151,27 +148,11 @@ def _microbatch_size(config: RunConfig, context: RunContext, device: Device) -> 
 
 def _model(config: RunConfig, ranks: RankLayout, tokenizer: Any) -> ComposerModel:
     eos_token_id = config.train_loader.dataset.eos_token_id
-    model = build_model(config.model, meta=True, tokenizer=tokenizer, eos_token_id=eos_token_id)
-    on_meta = starts_on_meta(config, ranks)
-    _require_host_memory(model, whole=not on_meta)
-    if not on_meta:
-        materialize(model, model.initial_tensors(config.seed), "cpu")
+    meta = starts_on_meta(config, ranks)
+    model = build_model(config.model, meta=meta, tokenizer=tokenizer, eos_token_id=eos_token_id, seed=config.seed)
+    if meta:
+        require_host_memory(model, whole=False)
     return model
-
-
-def _require_host_memory(model: ComposerModel, whole: bool) -> None:
-    """Sharded or not, each weight is first made whole on the host. The system would kill the process with no word."""
-    sizes = {name: weight.nbytes for name, weight in model.named_parameters()}
-    largest = max(sizes, key=sizes.__getitem__)
-    needed = sum(sizes.values()) if whole else sizes[largest]
-    if needed > (memory := psutil.virtual_memory().total + psutil.swap_memory().total):
-        raise ComposerExtError(
-            f"The model needs {format_size(needed)} of host memory to be built, and there is {format_size(memory)}.",
-            f"Its largest weight is {largest}, of shape {tuple(model.get_parameter(largest).shape)}.",
-            "Check the sizes under `model`. With `fsdp_config` and `model.init_device: meta` on several ranks, "
-            "only one weight at a time is whole.",
-            id="model-too-large",
-        )
 
 
 def _data(config: RunConfig, context: RunContext, tokenizer: Any, model: Any) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def test_waivers_from_the_command_line_and_the_yaml_add_up(check):
         (["model.d_modle=64", "optimizer.lr=fast"], "2 settings are wrong"),
         ([f"{FP8}.exclude=[ffn.upproj]"], "Did you mean `ffn.up_proj`"),
         (["algorithms.fp8_ckpt.checkpoint.targets={ffn: range-40-50}"], "picks no block"),
-        (["model.n_layers=1000000000"], "up to 10,000"),
+        (["model.n_layers=1000000000"], "10,000"),
         (["fsdp_config.data_parallel_shard_degree=3"], "does not fit 8 ranks"),
         (["algorithms.fp8_ckpt.check={waive: [te-mising]}"], "Did you mean `te-missing`"),
     ],

@@ -1,4 +1,4 @@
-"""On a GPU, reading a tensor's value makes the host wait for the device. Our code does not, in a step."""
+"""On a GPU, reading a tensor's value makes the host wait for the device. Our code does not, in an ordinary step."""
 
 import sys
 from collections import Counter
@@ -15,16 +15,16 @@ READS = {"item", "tolist", "numpy", "cpu", "nonzero", "unique", "__bool__", "__i
 
 
 class Reads(TorchFunctionMode, Callback):
-    """Counts them in the second and third step, by the package that asked."""
+    """Counts them by the package that asked, in the two steps after the guarded ones."""
 
     def __init__(self):
         super().__init__()
         self.by_package = Counter()
 
     def batch_end(self, state, logger):
-        if state.timestamp.batch == 1:
+        if state.timestamp.batch == 2:
             self.__enter__()
-        elif state.timestamp.batch == 3:
+        elif state.timestamp.batch == 4:
             self.__exit__(None, None, None)
 
     def __torch_function__(self, function, types, args=(), kwargs=None):

@@ -37,4 +37,5 @@ def measure_apart(
 
 
 def _failed(raised: Raised) -> Measurement:
-    return Measurement("out of memory" if _OUT_OF_MEMORY.search(raised.text) else "failed", excerpt(raised.text))
+    too_large = _OUT_OF_MEMORY.search(raised.text) or (raised.ours and raised.ours.id == "model-too-large")
+    return Measurement("out of memory" if too_large else "failed", excerpt(raised.text))

@@ -33,19 +33,21 @@ def build_model(
 
         model = ComposerHFCausalLM(config, getattr(tokenizer, "vocab_size", None), weights=weights)
     if not meta:
-        _require_room(model)
+        require_host_memory(model, whole=True)
         materialize(model, model.initial_tensors(seed), "cpu")
     return model
 
 
-def _require_room(model: LanguageModel) -> None:
-    needed = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
-    if needed > (memory := psutil.virtual_memory().total):
-        name, largest = max(model.named_parameters(), key=lambda item: item[1].numel())
+def require_host_memory(model: LanguageModel, whole: bool) -> None:
+    """Sharded or not, each weight is first made whole on the host. The system would kill the process with no word."""
+    sizes = {name: weight.nbytes for name, weight in model.named_parameters()}
+    largest = max(sizes, key=sizes.__getitem__)
+    needed = sum(sizes.values()) if whole else sizes[largest]
+    if needed > (memory := psutil.virtual_memory().total + psutil.swap_memory().total):
         raise ComposerExtError(
-            f"The model's weights take {format_size(needed)}, and this machine has {format_size(memory)} of memory.",
-            f"The largest is {name}, of shape {list(largest.shape)}.",
-            "Check the model's sizes, such as vocab_size. With `fsdp_config` and model.init_device=meta on several "
-            "devices, each builds only its part.",
+            f"The model needs {format_size(needed)} of host memory to be built, and there is {format_size(memory)}.",
+            f"Its largest weight is {largest}, of shape {tuple(model.get_parameter(largest).shape)}.",
+            "Check the sizes under `model`. With `fsdp_config` and `model.init_device: meta` on several ranks, "
+            "only one weight at a time is whole.",
             id="model-too-large",
         )

@@ -14,12 +14,10 @@ from composer_ext.environment.verdict import Verdict, examine
 from composer_ext.errors import ComposerExtError
 from composer_ext.parallel.layout import RankLayout
 from composer_ext.train.config.model import MPTConfig
-from composer_ext.train.config.run import RunConfig
+from composer_ext.train.config.run import MAX_LAYERS, RunConfig
 from composer_ext.train.preflight.hub import hf_settings
 from composer_ext.train.preflight.paths import path_faults
 from composer_ext.train.preflight.startup import Startup
-
-_MOST_BLOCKS = 10_000
 
 
 def examine_config(config: RunConfig, facts: Facts, waive: Collection[str], startup: Startup | None = None) -> Verdict:
@@ -47,7 +45,7 @@ def with_startup(facts: Facts, startup: Startup | None) -> Facts:
 
 def is_buildable(config: RunConfig) -> bool:
     """Whether the model is small enough to build in a moment."""
-    return (_depth(config) or 0) <= _MOST_BLOCKS
+    return (_depth(config) or 0) <= MAX_LAYERS
 
 
 def describe(config: RunConfig) -> RunSpec:
@@ -101,8 +99,8 @@ def _check_selectors(config: RunConfig, job: RunSpec) -> None:
     selectors += checkpoint.keep.values() if isinstance(checkpoint.keep, Mapping) else []
     if count is None:
         return
-    if count > _MOST_BLOCKS:
-        cause = f"The checker takes models of up to {_MOST_BLOCKS:,}."
+    if count > MAX_LAYERS:
+        cause = f"The checker takes models of up to {MAX_LAYERS:,}."
         raise ComposerExtError(
             f"The model has {count:,} blocks.", cause, "Correct the number of layers.", id="too-many-blocks"
         )

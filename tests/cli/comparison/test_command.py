@@ -53,8 +53,8 @@ def test_a_comparison_leaves_only_its_plot(in_an_empty_folder, tmp_path, capsys,
 
 
 def test_running_out_of_memory_is_a_row(in_an_empty_folder, capsys):
-    # No machine has this much address space, so the allocation fails at once.
-    code, out, _ = run(capsys, "quickstart", *TINY, f"model.vocab_size={2**50}", "--only", "fp32")
+    sizes = ["model.vocab_size=1000000000", "model.d_model=65536"]  # 238 TiB.
+    code, out, _ = run(capsys, "quickstart", *TINY, *sizes, "--only", "fp32")
     assert code == 1
     assert "│ out of memory │" in out
 
