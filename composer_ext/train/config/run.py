@@ -33,13 +33,13 @@ from composer_ext.train.config.fields import (
     time_in,
 )
 from composer_ext.train.config.model import ModelConfig, MPTConfig
+from composer_ext.train.config.size_limits import size_conflicts
 
 Precision = Literal["amp_bf16", "amp_fp8", "amp_fp16", "fp32"]
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 Named = dict[str, dict[str, Any]]
 ICL = Annotated[Any, left_to_foundry("in-context-learning evaluation", [], {})]
 
-MAX_LAYERS, MAX_WIDTH = 10_000, 10**9
 
 _ADD_FP8_CKPT = "Add fp8_ckpt to `algorithms` (on the command line: 'algorithms=[fp8_ckpt]')"
 _MONITORS = {"lr_monitor", "memory_monitor", "optimizer_monitor", "runtime_estimator", "speed_monitor", "fp8_monitor"}
@@ -48,23 +48,6 @@ _MONITORS = {"lr_monitor", "memory_monitor", "optimizer_monitor", "runtime_estim
 def loader_name(loader: LoaderConfig) -> str:
     """What Composer calls an eval loader in its metrics."""
     return f"eval/{loader.label}" if loader.label else "eval"
-
-
-def _size_conflicts(model: MPTConfig) -> Iterator[Problem]:
-    """Sizes that no cluster holds, on which torch would overflow, or build layers for hours."""
-    if model.n_layers > MAX_LAYERS:
-        yield "model.n_layers", f"Expected at most {MAX_LAYERS:,}, got {model.n_layers}."
-    widths = {
-        "d_model": model.d_model,
-        "vocab_size": model.vocab_size,
-        "max_seq_len": model.max_seq_len,
-        "head_dim": (model.head_dim or 0) * model.n_heads,
-        "ffn_config.ffn_hidden_size": model.ffn_config.ffn_hidden_size or 0,
-        "expansion_ratio": model.expansion_ratio * min(model.d_model, MAX_WIDTH),
-    }
-    too_wide = [key for key, width in widths.items() if not width <= MAX_WIDTH]
-    for key in ["d_model"] if "d_model" in too_wide else too_wide:
-        yield f"model.{key}", f"This gives a weight more than {MAX_WIDTH:,} rows."
 
 
 class RunConfig(Section):
@@ -289,6 +272,9 @@ class RunConfig(Section):
         saving = sorted(key for key in self.model_fields_set - {"save_folder"} if key.startswith("save_"))
         if saving and not self.save_folder:
             yield f"No checkpoint is saved: there is no save_folder for {', '.join(saving)}."
+        folder, *cut = re.split(r"(?=[#?])", self.save_folder or "", maxsplit=1)
+        if cut:  # Not refused, since runs that were saved there must still resume.
+            yield f"Composer reads save_folder as a URL, so it drops `{cut[0]}` and saves to `{folder}`."
         if not self.loggers and not self.logs_to_console and (monitors := sorted(_MONITORS & self.callbacks.keys())):
             yield f"The figures of {', '.join(monitors)} go nowhere. Add a logger, or set log_to_console=true."
 
@@ -318,7 +304,7 @@ class RunConfig(Section):
             if (label := keywords.get("dataloader_label", "train")) not in watchable:
                 yield f"callbacks.{name}.dataloader_label", f"There is no `{label}`. {did_you_mean(label, watchable)}"
         if isinstance(self.model, MPTConfig):
-            yield from _size_conflicts(self.model)
+            yield from size_conflicts(self.model)
             length = max(it.dataset.max_seq_len or self.max_seq_len for it in (self.train_loader, *self.eval_loaders))
             if length > self.model.max_seq_len:
                 yield "max_seq_len", f"Samples of {length} tokens exceed `model.max_seq_len: {self.model.max_seq_len}`."

@@ -14,7 +14,8 @@ from composer_ext.environment.verdict import Verdict, examine
 from composer_ext.errors import ComposerExtError
 from composer_ext.parallel.layout import RankLayout
 from composer_ext.train.config.model import MPTConfig
-from composer_ext.train.config.run import MAX_LAYERS, RunConfig
+from composer_ext.train.config.run import RunConfig
+from composer_ext.train.config.size_limits import MAX_LAYERS
 from composer_ext.train.preflight.hub import hf_settings
 from composer_ext.train.preflight.paths import path_faults
 from composer_ext.train.preflight.startup import Startup

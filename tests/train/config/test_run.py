@@ -101,6 +101,7 @@ def test_refusals(overrides, key, text):
         ("load_weights_only=true", "without load_path"),
         ("save_interval=5ba", "No checkpoint is saved"),
         ("callbacks=[lr_monitor]", "lr_monitor go nowhere"),
+        ("save_folder=runs/try#2", "`runs/try`"),
     ],
 )
 def test_a_key_that_cannot_take_effect_gets_a_warning(override, text):
