@@ -18,6 +18,7 @@ RUNS = [
 ]
 
 
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize(("release", "marks"), RUNS)
 def test_on_the_real_transformer_engine(release, marks):
     command = [sys.executable, "-m", "pytest", "-q", "-m", marks, "--tb=short", "--show-capture=no", "tests/te"]

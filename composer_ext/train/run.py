@@ -63,6 +63,8 @@ def _stopping_once() -> Iterator[None]:
         if not stopped:
             stopped.append(signal.Signals(number))
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second Ctrl-C does not wait.
+            # The loader's workers get the signal too, and torch's handler would raise when they end.
+            signal.signal(signal.SIGCHLD, lambda *_: None)
             sys.exit(128 + number)
 
     stopped: list[signal.Signals] = []
