@@ -33,6 +33,11 @@ def warn(message: str, *, id: str) -> None:
     warnings.warn(f"{message} [{id}]", ComposerExtWarning, stacklevel=2)
 
 
+def first_line(error: Exception) -> str:
+    """Another library's error, short enough to quote."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
 def install_command(*flags: str) -> str:
     """The installer's command, as every fix gives it. Plain pip would take a newer torch back to Composer's."""
     script = Path(__file__).resolve().parents[1] / "scripts" / "install.py"

@@ -52,15 +52,15 @@ def transform(
     return applied
 
 
-def compare_fused_blocks(model: nn.Module, options: Options, backend: Backend, device: torch.device) -> list[nn.Module]:
-    """Before `transform`, and any plan: leave unfused each kind of block that fusing would change. Returns the rest."""
+def compare_fused_blocks(model: nn.Module, options: Options, backend: Backend, device: torch.device) -> None:
+    """Before `transform`, and any plan: leave unfused each kind of block that fusing would change."""
     if not options.fp8.fuses:
-        return []
+        return
     _require_untouched(model)
     blocks = find_blocks(model, options.blocks)
     matches = _matches(model, blocks, choose_layers(model, blocks, backend), backend)
     with undoing_shared_state(nn.ModuleList(blocks.values())):
-        return reject_what_differs(blocks, matches, backend, device)
+        reject_what_differs(blocks, matches, backend, device)
 
 
 def _matches(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from composer_ext.compat.tracing import FP8_MATMUL
+from composer_ext.core.autocast import compute_dtype
 
 # An FP8 weight outlives the step, is kept from forward to backward, or is made again in backward.
 WeightUse = Literal["cached", "kept", "requantized"]
@@ -51,7 +52,7 @@ class _Matmul(torch.autograd.Function):
         by_rows = kept if learns and matmul.kept_layouts == 2 else matmul.quantize(x, 1)
         copies = [] if use == "cached" else matmul.quantize_weights(weights, 2 if use == "kept" else 1)
         ctx.save_for_backward(*weights, *kept, *(copies if use == "kept" else ()))
-        ctx.matmul, ctx.dtype, ctx.input_shape, ctx.count = matmul, _compute_dtype(x), x.shape, len(weights)
+        ctx.matmul, ctx.dtype, ctx.input_shape, ctx.count = matmul, compute_dtype(x), x.shape, len(weights)
         shape = (*x.shape[:-1], sum(map(len, weights)))
         if matmul.skips_product:
             return x.new_empty((), dtype=ctx.dtype).expand(shape)
@@ -81,7 +82,7 @@ def normalize(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        x = x.to(_compute_dtype(x))
+        x = x.to(compute_dtype(x))
         ctx.save_for_backward(x, x.new_empty(2, *x.shape[:-1], dtype=torch.float32))
         return x.clone()
 
@@ -128,10 +129,6 @@ class _Recomputing(torch.autograd.Function):
         wanted = [leaf for leaf, (_, need) in zip(leaves, pairs, strict=True) if need]
         found = iter(torch.autograd.grad(output, wanted, gradient))
         return None, *(next(found) if need else None for _, need in pairs)
-
-
-def _compute_dtype(x: Tensor) -> torch.dtype:
-    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
 
 
 def _product(like: Tensor, shape: Sequence[int], depth: int, dtype: torch.dtype) -> Tensor:

@@ -15,7 +15,7 @@ from composer_ext.compat.tracing import FakeTensorMode, tree_flatten, tree_map_o
 from composer_ext.core.fp8.convert import load_backend
 from composer_ext.core.options import Options
 from composer_ext.core.transform import transform
-from composer_ext.errors import ComposerExtError
+from composer_ext.errors import ComposerExtError, first_line
 from composer_ext.planner.compiled import tracing_backend
 from composer_ext.planner.fakes import AsOnCuda, RealPositions, storageless_copy, untraceable
 from composer_ext.planner.recorder import Recorder
@@ -130,7 +130,7 @@ class Tracer:
             except ComposerExtError:
                 raise
             except Exception as error:
-                cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+                cause = first_line(error)
                 raise untraceable(f"It does not run on tensors that have shapes but no values. {cause}") from error
 
     @contextmanager

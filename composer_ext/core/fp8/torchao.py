@@ -19,6 +19,7 @@ from composer_ext.compat.torchao_float8 import (
     unwrapped,
     widened,
 )
+from composer_ext.core.autocast import compute_dtype
 from composer_ext.core.fp8.abilities import alignment
 from composer_ext.core.fp8.backend import Backend, Switch
 from composer_ext.core.fp8.padding import call_padded
@@ -48,7 +49,7 @@ class SwitchedLinear(nn.Linear):
 
 class TorchaoLinear(SwitchedLinear, Float8Linear):
     def forward_in_fp8(self, input: Tensor) -> Tensor:
-        input = _in_compute_dtype(input)
+        input = input.to(compute_dtype(input))
         # Autocast would try to convert an FP8 operand made from an fp32 weight, which fails for rowwise scales.
         with torch.autocast(input.device.type, enabled=False):
             return Float8Linear.forward(self, input)
@@ -60,14 +61,9 @@ class MXLinear(SwitchedLinear):
         self.weight, self.bias, self.matmul = layer.weight, layer.bias, matmul
 
     def forward_in_fp8(self, input: Tensor) -> Tensor:
-        input = _in_compute_dtype(input)
+        input = input.to(compute_dtype(input))
         output = self.matmul(input, self.weight).to(input.dtype)
         return output if self.bias is None else output + self.bias.to(input.dtype)
-
-
-def _in_compute_dtype(x: Tensor) -> Tensor:
-    device = x.device.type
-    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
 class TorchaoBackend(Backend):

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from composer_ext.core.fp8.backend import Backend
-from composer_ext.core.fusion.match import REJECTED, block_kind, first_line
+from composer_ext.core.fusion.match import REJECTED, block_kind
 from composer_ext.core.fusion.replica import leaving_no_trace, replicate, reseed, sample_arguments
 from composer_ext.core.fusion.route import Fusions
 from composer_ext.core.fusion.spec import Match
 from composer_ext.core.recompute.tensors import take_tensors
+from composer_ext.errors import first_line
 
 # TE multiplies fp32 matrices in TF32, which flips some of a ReLU's signs. The match has caught finer differences.
 _TOLERANCE = 0.05
@@ -19,9 +20,8 @@ _TOLERANCE = 0.05
 
 def reject_what_differs(
     blocks: Mapping[str, nn.Module], matches: Mapping[str, Match], backend: Backend, device: torch.device
-) -> list[nn.Module]:
-    """Mark each block that must stay unfused, with the reason. Returns those that can be fused."""
-    fusable = []
+) -> None:
+    """Mark each block that must stay unfused, with the reason."""
     reasons: dict[Hashable, str] = {}
     for name, block in blocks.items():
         if name in matches and matches[name].fusions:
@@ -29,9 +29,6 @@ def reject_what_differs(
                 reasons[kind] = _difference(block, matches[name], backend, device)
             if reasons[kind]:
                 vars(block)[REJECTED] = reasons[kind]
-            else:
-                fusable.append(block)
-    return fusable
 
 
 def _difference(block: nn.Module, match: Match, backend: Backend, device: torch.device) -> str:

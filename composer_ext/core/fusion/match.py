@@ -14,6 +14,7 @@ from composer_ext.core.fusion.identify import identify_norm, is_activation
 from composer_ext.core.fusion.replica import leaving_no_trace, replicate
 from composer_ext.core.fusion.settings import holds_tensors, settings_of
 from composer_ext.core.fusion.spec import ACTIVATIONS, EXACT_GELUS, FeedForward, Fusion, Match, Norm
+from composer_ext.errors import first_line
 
 # Where the comparison at start-up leaves its reason. The planner's replica of the model inherits it.
 REJECTED = "fp8_ckpt_unfused_because"
@@ -67,10 +68,6 @@ def block_kind(block: nn.Module, match: Match | None = None) -> Hashable:
     )
     bypassed = (module for fusion in (match.fusions if match else ()) for module in fusion.bypassed(block).values())
     return structure, *(tuple(settings_of(module).items()) for module in bypassed)
-
-
-def first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
 def _match(block: nn.Module) -> Match:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from composer_ext.core.autocast import compute_dtype
 from composer_ext.core.fp8.backend import Observe, Role, bias_of
 from composer_ext.core.fusion.spec import ACTIVATIONS, Fusion
 
@@ -32,9 +33,7 @@ class Watch:
     def __init__(self, observe: Observe, fusion: Fusion, layers: Sequence[Any], norm: Sequence[Any]) -> None:
         self._observe, self._fusion, self._layers, self._norm = observe, fusion, layers, norm
         self._projections = layers[: len(fusion.projections)]
-        weight = layers[0].weight
-        autocast = torch.is_autocast_enabled(weight.device.type)
-        self._dtype = torch.get_autocast_dtype(weight.device.type) if autocast else weight.dtype
+        self._dtype = compute_dtype(layers[0].weight)
         self._gradients: list[Tensor] = []
 
     def forward(self, x: Tensor) -> None:

@@ -13,9 +13,9 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from composer_ext.compat.attention import CPU_TAKES_GROUPS, cudnn_attention
+from composer_ext.core.autocast import compute_dtype
 from composer_ext.train.models import flash
 from composer_ext.train.models.attention_choice import Kernel
-from composer_ext.train.models.loss import compute_dtype
 
 
 class AttentionInputs(NamedTuple):

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
+from composer_ext.core.autocast import compute_dtype
 from composer_ext.train.models.loss_kernel import IGNORED, LogitShape, chunk_loss
 
 # Each chunk's matmuls read the weight and its gradient once more, which fewer rows than these can't hide.
@@ -25,13 +26,6 @@ _MOST_FP16_ROWS = 4096
 def next_tokens(labels: Tensor) -> Tensor:
     """Each position's target: the label after it."""
     return functional.pad(labels[..., 1:], (0, 1), value=IGNORED).long()
-
-
-def compute_dtype(tensor: Tensor) -> torch.dtype:
-    """The type in which a matmul on `tensor` would run here."""
-    device = tensor.device.type
-    autocast = device != "meta" and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if autocast else tensor.dtype
 
 
 def plain_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from composer_ext.core.autocast import compute_dtype
 from composer_ext.errors import ComposerExtError
 from composer_ext.train.config.model import MPTConfig
 from composer_ext.train.models import flash
@@ -13,7 +14,7 @@ from composer_ext.train.models.attention import AttentionInputs, kernel_for
 from composer_ext.train.models.attention_choice import mpt_needs, prepare
 from composer_ext.train.models.block import MPTBlock, model_norm
 from composer_ext.train.models.language_model import FUSED_LOSS, Batch, LanguageModel, loss_outputs
-from composer_ext.train.models.loss import compute_dtype, fused_cross_entropy, next_tokens, plain_cross_entropy
+from composer_ext.train.models.loss import fused_cross_entropy, next_tokens, plain_cross_entropy
 from composer_ext.train.models.loss_kernel import LogitShape
 from composer_ext.train.models.mpt_init import initial_value
 from composer_ext.train.models.positions import attention_bias, rotary_tables

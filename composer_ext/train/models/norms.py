@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from composer_ext.train.models.loss import compute_dtype
+from composer_ext.core.autocast import compute_dtype
 
 
 class LowPrecisionLayerNorm(nn.LayerNorm):
