@@ -14,6 +14,8 @@ class RankLayout:
     rank: int = 0
     fsdp: FSDPSettings | None = None
     """None where the model does not go through FSDP: on one device, and under DDP."""
+    context_parallel_size: int = 1
+    """How many neighbouring ranks split each sequence between them."""
 
     @classmethod
     def of(cls, fsdp: FSDPSettings | None, world_size: int, ranks_per_node: int, rank: int = 0) -> "RankLayout":
@@ -28,12 +30,12 @@ class RankLayout:
     @property
     def data_parallel_size(self) -> int:
         """How many parts a batch is split into."""
-        return self.replicas * self.shards
+        return self.world_size // self.context_parallel_size
 
     @property
     def data_parallel_rank(self) -> int:
         """Which of those parts this rank takes."""
-        return self.rank
+        return self.rank // self.context_parallel_size
 
     @property
     def ranks_in_a_collective(self) -> int:

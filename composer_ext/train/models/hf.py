@@ -17,7 +17,7 @@ from composer_ext.train.models.hf_attention import (
     choose_kernels,
     has_our_attention,
     hf_needs,
-    no_padding,
+    model_inputs,
     register,
 )
 from composer_ext.train.models.hf_config import load_config, not_loaded
@@ -59,9 +59,7 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
             add_fused_loss(model, shape)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        inputs = {key: batch[key] for key in ("input_ids", "attention_mask", "position_ids") if key in batch}
-        if self._kernels and len(inputs) == 1:
-            inputs["attention_mask"] = no_padding(batch["input_ids"])
+        inputs = model_inputs(self.model, batch, our_attention=self._kernels is not None)
         if "labels" not in batch:
             return {"logits": self.model(**inputs).logits}
         targets = next_tokens(batch["labels"])

@@ -4,6 +4,7 @@ transformers' own `sdpa` can't be told which kernel to run. In transformers 4 it
 ignores a cap on the scores, and builds a dense mask for every batch, which rules out the fast kernels.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -57,6 +58,14 @@ def register(full: Kernel, windowed: Kernel) -> str:
     AttentionInterface.register(name, _attention)
     AttentionMaskInterface.register(name, partial(_mask, full, windowed))
     return name
+
+
+def model_inputs(model: nn.Module, batch: Mapping[str, Tensor], *, our_attention: bool) -> dict[str, Any]:
+    """The keywords of the model's call for a batch, labels aside."""
+    inputs = {key: batch[key] for key in ("input_ids", "attention_mask", "position_ids") if key in batch}
+    if our_attention and len(inputs) == 1:
+        inputs["attention_mask"] = no_padding(batch["input_ids"])
+    return inputs
 
 
 def no_padding(input_ids: Tensor) -> Tensor:
