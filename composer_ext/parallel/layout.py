@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from composer_ext.errors import ComposerExtError
 from composer_ext.parallel.fsdp_options import FSDPSettings
 
 
@@ -18,10 +19,24 @@ class RankLayout:
     """How many neighbouring ranks split each sequence between them."""
 
     @classmethod
-    def of(cls, fsdp: FSDPSettings | None, world_size: int, ranks_per_node: int, rank: int = 0) -> "RankLayout":
+    def of(
+        cls,
+        fsdp: FSDPSettings | None,
+        world_size: int,
+        ranks_per_node: int,
+        rank: int = 0,
+        context_parallel_size: int = 1,
+    ) -> "RankLayout":
+        if world_size % context_parallel_size:
+            raise ComposerExtError(
+                f"cp_config.context_parallel_degree: {context_parallel_size} does not fit this job.",
+                f"Groups of {context_parallel_size} ranks split each sequence, and the world size is {world_size}.",
+                f"Run on a multiple of {context_parallel_size} ranks, or set cp_config=null.",
+                id="context-parallel-degree",
+            )
         if fsdp is None or not fsdp.applies(world_size):
-            return cls(world_size, 1, rank)
-        return cls(*fsdp.degrees(world_size, ranks_per_node), rank, fsdp)
+            return cls(world_size, 1, rank, None, context_parallel_size)
+        return cls(*fsdp.degrees(world_size, ranks_per_node), rank, fsdp, context_parallel_size)
 
     @property
     def world_size(self) -> int:
@@ -36,6 +51,11 @@ class RankLayout:
     def data_parallel_rank(self) -> int:
         """Which of those parts this rank takes."""
         return self.rank // self.context_parallel_size
+
+    @property
+    def context_parallel_rank(self) -> int:
+        """Which part of each sequence this rank takes."""
+        return self.rank % self.context_parallel_size
 
     @property
     def ranks_in_a_collective(self) -> int:
