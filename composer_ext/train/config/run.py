@@ -14,6 +14,7 @@ from composer_ext.core.unsupported import left_to_foundry
 from composer_ext.core.validation import Problem, Section, SettingsError, any_case
 from composer_ext.errors import ComposerExtError, did_you_mean
 from composer_ext.optim.options import OptimizerConfig
+from composer_ext.parallel.cp_options import CPSettings
 from composer_ext.parallel.fsdp_options import FSDPSettings
 from composer_ext.train.config import checkpoint_names as names
 from composer_ext.train.config.data import LoaderConfig, TokenizerConfig
@@ -98,6 +99,8 @@ class RunConfig(Section):
     """Keywords of torch.compile. With `fp8_ckpt` they apply to each block, otherwise to the whole model."""
     fsdp_config: FSDPSettings | None = None
     """How the model is sharded; every rank holds a copy when null."""
+    cp_config: CPSettings | None = None
+    """Context parallelism: ranks split each sequence between them. When null they don't, and `plan` may propose it."""
     dist_timeout: PositiveFloat = 600.0
     """Seconds that a rank waits for the others."""
     expandable_segments: bool = True
@@ -204,6 +207,10 @@ class RunConfig(Section):
         ):
             return inherit({"fp8": {"backend": "none"}, "check": False}, vars(self))
         return self.fp8_ckpt
+
+    @property
+    def context_parallel_degree(self) -> int:
+        return self.cp_config.context_parallel_degree if self.cp_config else 1
 
     @property
     def eval_loaders(self) -> list[LoaderConfig]:
