@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 from composer_ext.core.unsupported import FOUNDRY_ROUTE, left_to_foundry, refusing
 from composer_ext.core.validation import Problem, Section, any_case, validation_error
 from composer_ext.errors import did_you_mean
+from composer_ext.train.config.lora import LoraSettings
 from composer_ext.train.config.mpt_parts import AttentionConfig, FFNConfig, InitConfig, Probability
 
 
@@ -136,9 +137,16 @@ class HFConfig(_AnyModel):
     allow_embedding_resizing: bool = False
     """Grow the embedding to the tokenizer's size."""
     additional_eval_metrics: Annotated[Any, left_to_foundry("further metrics", [])] = None
-    peft_config: Annotated[Any, left_to_foundry("PEFT adapters")] = None
-    pretrained_lora_id_or_path: Annotated[Any, left_to_foundry("PEFT adapters")] = None
+    peft_config: LoraSettings | None = None
+    """Freeze the model, and train new LoRA adapters."""
+    pretrained_lora_id_or_path: str | None = None
+    """Freeze the model, and train on from these saved LoRA adapters: a name on the Hub, or a folder."""
+    should_save_peft_only: Annotated[Any, left_to_foundry("checkpoints without the base model", False)] = None
     load_in_8bit: Annotated[Any, left_to_foundry("8-bit loading", False)] = None
+
+    @property
+    def has_lora(self) -> bool:
+        return bool(self.peft_config or self.pretrained_lora_id_or_path)
 
     def conflicts(self) -> Iterator[Problem]:
         if self.trust_remote_code and os.environ.get("COMPOSER_EXT_TRUST_REMOTE_CODE") != "1":
@@ -149,6 +157,8 @@ class HFConfig(_AnyModel):
             )
         if self.use_flash_attention_2 and self.attn_implementation not in (None, "flash_attention_2"):
             yield "attn_implementation", "This contradicts `use_flash_attention_2: true`. Remove one of the two."
+        if self.peft_config and self.pretrained_lora_id_or_path:
+            yield "peft_config", "`pretrained_lora_id_or_path` brings its own settings. Remove one of the two."
 
 
 _MODELS: dict[str, type[MPTConfig | HFConfig]] = {"mpt_causal_lm": MPTConfig, "hf_causal_lm": HFConfig}

@@ -22,12 +22,14 @@ def build_model(
     eos_token_id: int | None = None,
     seed: int = 17,
 ) -> LanguageModel:
-    """With `meta`, no weight is allocated or downloaded. Without `weights`, pretrained ones are drawn at random."""
+    """With `meta`, no weight is allocated or downloaded. Without `weights`, pretrained ones are random."""
     model: LanguageModel
     if isinstance(config, MPTConfig):
         model = ComposerMPT(config, getattr(tokenizer, "eos_token_id", None) if eos_token_id is None else eos_token_id)
     elif find_spec("transformers") is None:
         raise missing_extra("hf_causal_lm", "transformers", "hf")
+    elif config.has_lora and find_spec("peft") is None:
+        raise missing_extra("LoRA", "peft", "hf")
     else:
         from composer_ext.train.models.hf import ComposerHFCausalLM
 

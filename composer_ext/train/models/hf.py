@@ -1,14 +1,16 @@
 """Hugging Face causal language models, on Composer's HuggingFaceModel."""
 
+import json
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from composer.models import HuggingFaceModel
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PretrainedConfig
 
 from composer_ext.compat.hf import IN_FP32, attention_in_use
+from composer_ext.compat.hf_peft import ADAPTER, running_module
 from composer_ext.errors import ComposerExtError
 from composer_ext.train.config.model import HFConfig
 from composer_ext.train.models.attention_choice import Choice, prepare
@@ -41,7 +43,7 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
         HuggingFaceModel.__init__(self, model, shift_labels=True)
         self.settings, self._construct, self._not_flash = settings, construct, not_flash
         self._kernels, self._needs = kernels, hf_needs(text)
-        self._pretrained = settings.pretrained and weights
+        self._reads_weights = weights
         self.vocab_size, self.use_train_metrics = text.vocab_size, settings.use_train_metrics
 
         embedding = model.get_input_embeddings().weight
@@ -50,9 +52,18 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
         heads = self._needs.heads
         self.attention_width = heads and text.num_hidden_layers * heads * self._needs.head_width
 
+        self._lora = None
+        if settings.has_lora:
+            from composer_ext.train.models.hf_lora import Lora
+
+            self._lora = Lora(settings)
+            self._lora.add_to(model)
+
         self._not_fused = None
         if settings.loss_fn == "torch_crossentropy":
             self._not_fused = "loss_fn: torch_crossentropy"
+        elif type(running_module(model.get_output_embeddings())) is not nn.Linear:
+            self._not_fused = "the output layer is no plain nn.Linear"
         elif (shape := logit_shape(model)) is None:
             self._not_fused = f"the fused loss is not known to match {type(model).__name__}'s"
         else:
@@ -85,12 +96,22 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
         return full if windowed == full else f"{full}; beyond a sliding window, {windowed}"
 
     def initial_tensors(self, seed: int) -> Iterator[tuple[str, Tensor]]:
-        if self._pretrained:
+        if self.settings.pretrained and self._reads_weights:
             tensors = pretrained_tensors(self._construct, self.settings)
         else:
             tensors = drawn_tensors(self._construct, seed)
+        if self._lora:
+            tensors = self._lora.initial_tensors(on_meta(self._construct), tensors, seed, weights=self._reads_weights)
         for name, tensor in tensors:
             yield f"model.{name}", tensor
+
+    def get_metadata(self) -> dict[str, Any]:
+        """What Composer puts in a checkpoint. It would add peft's config only for a PeftModel."""
+        metadata = super().get_metadata()
+        if self._lora:
+            as_saved = json.dumps(self.model.peft_config[ADAPTER].to_dict(), default=sorted)
+            metadata["model"]["peft_config"] = {"file_extension": ".json", "content": json.loads(as_saved)}
+        return metadata
 
 
 def _construct(config: PretrainedConfig, settings: HFConfig, attention: str | None) -> Any:

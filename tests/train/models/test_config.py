@@ -23,7 +23,7 @@ def mpt(**keys):
     [
         ({"model": {"name": "hf_t5", "pretrained": True}}, "model.name", FOUNDRY_ROUTE),
         ({"model": {"name": "mpt_casual_lm"}}, "model.name", "`mpt_causal_lm`"),
-        ({"model": {"name": "hf_causal_lm", "peft_config": {"r": 8}}}, "model.peft_config", FOUNDRY_ROUTE),
+        ({"model": {"name": "hf_causal_lm", "load_in_8bit": True}}, "model.load_in_8bit", FOUNDRY_ROUTE),
         (mpt(ffn_config={"ffn_type": "mb_dmoe", "moe_top_k": 2}), "model.ffn_config.ffn_type", FOUNDRY_ROUTE),
         (mpt(ffn_config={"ffn_type": "te_ln_mlp"}), "model.ffn_config.ffn_type", "`mptmlp`"),
         (mpt(attn_config={"attn_impl": "triton"}), "model.attn_config.attn_impl", "`flash`"),
