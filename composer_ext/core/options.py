@@ -85,6 +85,8 @@ class FP8Options(Section):
     """How values are scaled. `rowwise` is for torchao and emulated; `delayed` and `blockwise` for te."""
     exclude: Names = Field(default_factory=list)
     """Globs on the names of modules to leave out of FP8."""
+    include: Names = Field(default_factory=list)
+    """Globs on the names of routers, gates, adapters and narrow layers to run in FP8 all the same. `exclude` wins."""
     bf16_blocks: BlockSelector = "none"
     """Blocks to leave out of FP8."""
     start: TimeString = "0ba"
