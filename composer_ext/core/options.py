@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field, WithJsonSchema
+from pydantic import BeforeValidator, Field, TypeAdapter, WithJsonSchema
 
 from composer_ext.core.fp8.abilities import BACKENDS, Abilities, Recipe, backends_that
 from composer_ext.core.selectors import Selector, parse_selector
@@ -34,6 +35,16 @@ def _keep(value: Any) -> Any:
         if kind not in get_args(Keep):
             raise ValueError(f"`{kind}` is not valid here. {did_you_mean(kind, get_args(Keep))}")
     return _targets(value) if isinstance(value, Mapping) else value
+
+
+def _offload(value: Any) -> bool | Selector:
+    """A bare 0 or 1 has always meant false or true, so a selector of one index stays a list."""
+    with suppress(ValueError):
+        return TypeAdapter(bool).validate_python(value)
+    selector = _selector(value)
+    if selector in ("all", "none"):
+        return selector == "all"
+    return [selector] if isinstance(selector, int) else selector
 
 
 def _time(value: Any) -> str:
@@ -140,8 +151,8 @@ class CheckpointOptions(Section):
     """Use the reentrant checkpoint."""
     keep: Annotated[Keep | dict[Keep, Selector], checked_by(_keep)] = "nothing"
     """Outputs kept instead of recomputed, or a selector for each kind: `{attention: last-8}`."""
-    offload: bool = False
-    """Kept activations wait in host memory."""
+    offload: Annotated[bool | Selector, checked_by(_offload)] = False
+    """What checkpoints keep waits in host memory: true, or a selector of the blocks for which it does."""
     activation_memory_budget: Annotated[float, Field(ge=0, le=1)] | None = None
     """torch.compile's share of activations to keep, in compiled blocks that `targets` leaves alone."""
 
