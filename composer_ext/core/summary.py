@@ -43,7 +43,8 @@ def summary_rows(
         mode = "reentrant" if checkpoint.reentrant else "non-reentrant"
         rows["Checkpoint function"] = f"{backend.checkpoint_name}, {mode}"
         if checkpoint.offload:
-            rows["Checkpoint function"] += ", offloaded to the host"
+            which = "" if checkpoint.offload is True else f" for blocks {checkpoint.offload}"
+            rows["Checkpoint function"] += f", offloaded to the host{which}"
         if not checkpoint.reentrant and any(fusions.last_in(region.module) for region in regions):
             rows["Checkpoint function"] += "; a feed-forward's last matmul is not repeated"
     rows["Compiled"] = (

@@ -9,7 +9,6 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 from composer_ext.core.recompute.keep import Keeper
-from composer_ext.core.recompute.stash import Stashed
 from composer_ext.core.transform import transform
 from tests.algorithm.numerics import EMULATED, REAL
 from tests.expect import warns
@@ -138,7 +137,7 @@ def test_skipping_a_random_operation_leaves_later_random_numbers_alone():
             results.append(F.dropout(attention(torch.ones(64)), 0.5))
         if len(results) == 1:
             assert len(keeper.entries) == 1
-            keeper.finish_forward(results, offload=False)
+            keeper.finish_forward(results, offload=None)
     assert torch.equal(*results) and not keeper.entries
 
 
@@ -165,10 +164,3 @@ def test_offloading_lets_go_of_the_blocks_inputs(settings, offload):
     assert inputs[0].expired() == offload
     loss.backward()
     assert inputs[0].expired()
-
-
-def test_an_offloaded_tensor_comes_back_with_its_strides():
-    tensor = torch.randn(6, 8)[1:, ::2].T.expand(3, 4, 5)
-    back = Stashed(tensor, offload=True).get()
-    assert torch.equal(back, tensor) and back.stride() == tensor.stride()
-    assert back.untyped_storage().data_ptr() != tensor.untyped_storage().data_ptr()

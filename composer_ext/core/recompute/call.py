@@ -13,6 +13,7 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 from composer_ext.compat.autograd import closing_failed_checkpoint
 from composer_ext.core.recompute.guard import Comparison
 from composer_ext.core.recompute.keep import Keeper
+from composer_ext.core.recompute.offload import Group
 from composer_ext.core.recompute.stash import Stashed, require_unchanged, versions
 from composer_ext.core.recompute.state import Change, Snapshot
 from composer_ext.core.recompute.tensors import put_tensors, take_tensors
@@ -48,7 +49,7 @@ class Call:
         *,
         keeper: Keeper | None,
         comparison: Comparison | None,
-        offload: bool,
+        offload: Group | None,
     ) -> None:
         self.module, self._forward, self.history = module, forward, history
         self._keeper, self._comparison, self._offload = keeper, comparison, offload
@@ -80,7 +81,7 @@ class Call:
 
     def stash(self, tensor: Tensor) -> Stashed:
         # Masks and positions are shared by all blocks: copying them for each would free nothing.
-        return Stashed(tensor, self._offload and (tensor.requires_grad or tensor is self.inputs[0]))
+        return Stashed(tensor, self._offload if tensor.requires_grad or tensor is self.inputs[0] else None)
 
     def forward(self) -> Any:
         assert self._arguments is not None

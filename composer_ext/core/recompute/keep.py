@@ -11,6 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 
 from composer_ext.compat.dispatch import TorchDispatchMode, is_attention, is_matmul, writes_in_place
 from composer_ext.core.options import Keep
+from composer_ext.core.recompute.offload import Group
 from composer_ext.core.recompute.stash import Stashed
 from composer_ext.core.recompute.tensors import put_tensors, take_tensors
 from composer_ext.errors import ComposerExtError
@@ -60,7 +61,7 @@ class Keeper(TorchDispatchMode):
         self.entries: deque[_Entry] = deque()
         self._replaying = False
 
-    def finish_forward(self, outputs: list[Tensor], offload: bool) -> None:
+    def finish_forward(self, outputs: list[Tensor], offload: Group | None) -> None:
         self._forget(outputs)  # The caller may overwrite them, and nothing in the recompute needs them.
         for entry in self.entries:
             if entry.tensors:

@@ -78,7 +78,7 @@ def run_reentrant(call: Call, checkpoint: Checkpoint) -> Any:
 
     stashed = {id(tensor): call.stash(tensor) for tensor in tensors}
     flat = [tensor for tensor, count in zip(tensors, counts, strict=True) for _ in range(count)]
-    with saved_tensors_hooks(lambda tensor: stashed.get(id(tensor)) or Stashed(tensor, False), Stashed.get):
+    with saved_tensors_hooks(lambda tensor: stashed.get(id(tensor)) or Stashed(tensor), Stashed.get):
         *outputs, anchor = checkpoint(call.module, function, call.anchor(), *flat, reentrant=True)
     stashed.clear()
     anchor.grad_fn.register_prehook(note_used)

@@ -19,11 +19,12 @@ class Region:
     block_index: int
     part: str
     keep: Keep
+    offload: bool = False
 
 
 def choose_regions(blocks: Mapping[str, nn.Module], options: CheckpointOptions) -> list[Region]:
     targets = options.targets if isinstance(options.targets, dict) else {"block": options.targets}
-    keeps = keep_by_block(options, len(blocks))
+    keeps, offloaded = keep_by_block(options, len(blocks)), select(options.offload, len(blocks))
     regions: list[Region] = []
     for part, selector in targets.items():
         for index in sorted(select(selector, len(blocks))):
@@ -36,7 +37,7 @@ def choose_regions(blocks: Mapping[str, nn.Module], options: CheckpointOptions) 
                     did_you_mean(part, available),
                     id="part-unknown",
                 )
-            region = Region(available[part], index, part, keeps.get(index, "nothing"))
+            region = Region(available[part], index, part, keeps.get(index, "nothing"), index in offloaded)
             for other in regions:
                 if other.block_index == index and (other.module is region.module or "block" in (part, other.part)):
                     raise ComposerExtError(
@@ -60,8 +61,8 @@ def report_idle_options(regions: Sequence[Region], block_count: int, options: Ch
         )
     if {region.part for region in regions if region.keep == "attention"} == {"ffn"}:
         warn("`keep: attention` has no effect: where it applies, only `ffn` is checkpointed.", id="keep-unused")
-    if options.offload and not regions:
-        warn("`offload` has no effect: checkpoint.targets selects nothing.", id="offload-unused")
+    if options.offload and not any(region.offload for region in regions):
+        warn("`offload` has no effect: it applies to no checkpointed block.", id="offload-unused")
     if options.activation_memory_budget is not None and len({region.block_index for region in regions}) == block_count:
         warn(
             "`activation_memory_budget` has no effect: it is for blocks that checkpoint.targets leaves alone.",

@@ -24,6 +24,7 @@ from composer_ext.core.recompute.compiling import compile_apart, memory_budget, 
 from composer_ext.core.recompute.gradient_hooks import keep_gradient_hooks
 from composer_ext.core.recompute.guard import Comparison, Guard
 from composer_ext.core.recompute.keep import Keeper, traced_contexts
+from composer_ext.core.recompute.offload import Offloader
 from composer_ext.core.recompute.other_libraries import find_cache, hand_back, withhold
 from composer_ext.core.recompute.reentrant import run_reentrant
 from composer_ext.core.recompute.regions import Region
@@ -54,6 +55,9 @@ class Router:
     eager: set[nn.Module] = field(default_factory=set)
     # Why the compiler may no longer trace checkpoints, if so.
     untraceable_because: str = ""
+    # The regions whose kept tensors wait in host memory, and their blocks.
+    offloaded: set[nn.Module] = field(default_factory=set)
+    offloader: Offloader = field(default_factory=Offloader)
     shares_cache: bool = False
     keeps_attention: bool = False
 
@@ -61,6 +65,9 @@ class Router:
         uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
         routes: dict[Any, Route] = {}
         self.block_indices = {region.module: region.block_index for region in regions}
+        self.offloaded = {
+            it for region in regions if region.offload for it in (region.module, blocks[region.block_index])
+        }
         self.shares_cache = shares_cache(model)
         self.keeps_attention = all(region.keep != "nothing" for region in regions if region.part != "ffn")
 
@@ -135,7 +142,8 @@ class Route:
         if not torch.is_grad_enabled() or (cache is not None and not module.training):
             return self._forward(module, *arguments[0], **arguments[1])
         given = None if cache is None else withhold(cache, module, arguments, self._router.shares_cache)
-        result = self._train(module, given or arguments)
+        with self._router.offloader.forward() if module in self._router.offloaded else nullcontext():
+            result = self._train(module, given or arguments)
         keep_gradient_hooks(module.parameters(), arguments, result)
         return result if given is None else hand_back(cache, self._forward, arguments, result)
 
@@ -180,7 +188,8 @@ class Route:
         index = router.block_indices.get(module)
         comparison = Comparison(router.guard, index) if router.guard.armed and index is not None else None
         history = router.histories.setdefault(module, History())
-        call = Call(module, forward, arguments, history, keeper=keeper, comparison=comparison, offload=options.offload)
+        group = router.offloader.group
+        call = Call(module, forward, arguments, history, keeper=keeper, comparison=comparison, offload=group)
         if not any(tensor.requires_grad for tensor in (*call.inputs, *call.snapshot.parameters)):
             return forward(module, *arguments[0], **arguments[1])  # Frozen so far: autograd saves nothing.
         result = run_reentrant(call, router.checkpoint) if options.reentrant else call.run(router.checkpoint)
@@ -217,10 +226,10 @@ class Route:
             )
 
     def _offloading(self, module: nn.Module) -> Any:
-        if not self._router.options.offload:
+        if (group := self._router.offloader.group) is None:
             return nullcontext()
         weights = {id(tensor.untyped_storage()): tensor for tensor in (*module.parameters(), *module.buffers())}
-        return offloading(lambda tensor: id(tensor.untyped_storage()) not in weights)
+        return offloading(group, lambda tensor: id(tensor.untyped_storage()) not in weights)
 
     def _compile_inside_instead(self, module: nn.Module, error: Exception) -> None:
         if (self._router.compile_keywords or {}).get("fullgraph"):
