@@ -1,35 +1,32 @@
-"""File work on some ranks, whose result or failure all ranks share. None is left waiting for one that has stopped."""
+"""`parallel.outcomes` for work on the checkpoints' files: the system's errors, too, reach every rank."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from composer.utils import dist
 
 from composer_ext.errors import ComposerExtError
+from composer_ext.parallel import outcomes
 
 T = TypeVar("T")
 
 
 def from_every_rank(work: Callable[[], T]) -> list[T]:
-    outcome: T | ComposerExtError
+    return outcomes.from_every_rank(partial(_on_files, work))
+
+
+def from_first_rank(work: Callable[[], T]) -> T:
+    return outcomes.from_rank(0, partial(_on_files, work))
+
+
+def _on_files(work: Callable[[], T]) -> T:
     try:
-        outcome = work()
-    except ComposerExtError as error:
-        outcome = error
+        return work()
     except OSError as error:
-        outcome = ComposerExtError(
+        raise ComposerExtError(
             "The checkpoints' folder can't be used.",
             f"On rank {dist.get_global_rank()}: {error}",
             "Check that it is mounted on every node, and that this user may read and write it.",
             id="checkpoint-folder",
-        )
-    results = []
-    for shared in dist.all_gather_object(outcome):
-        if isinstance(shared, ComposerExtError):
-            raise shared
-        results.append(shared)
-    return results
-
-
-def from_first_rank(work: Callable[[], T]) -> T:
-    return from_every_rank(work if dist.get_global_rank() == 0 else lambda: None)[0]  # type: ignore[return-value]
+        ) from error

@@ -37,7 +37,7 @@ class Start:
 
 def find_start(config: RunConfig, on_failure: ExitStack, until_loaded: ExitStack) -> Start:
     """Lock the save folder, and choose and check a local checkpoint. What is in an object store is left to Composer."""
-    keys = {key for key in RunConfig.model_fields if key.startswith(("save_", "load_"))}
+    keys = {key for key in RunConfig.model_fields if key.startswith(("save_", "load_"))} - {"save_in_background"}
     keywords = config.model_dump(include={*keys, "autoresume"}, exclude_none=True)
     keywords["save_latest_filename"] = config.latest_name
     saver = CheckpointSaver(config) if config.saves_locally else None
