@@ -193,7 +193,7 @@ def test_any_name_resumes_and_rotates(tmp_path, unbroken, name):
         ({"save_folder": "runs/{batch}"}, "save_folder"),
         ({"save_folder": "~no-such-user/runs"}, "save_folder"),
         ({"load_path": "~no-such-user/a.pt"}, "load_path"),
-        ({"save_folder": "s3://bucket", "save_filename": "{total_wct}.pt"}, "save_filename"),
+        ({"save_folder": "dbfs:/Volumes/runs", "save_filename": "{total_wct}.pt"}, "save_filename"),
     ],
 )
 def test_a_name_that_cannot_work_is_refused_before_training(keys, wrong):
