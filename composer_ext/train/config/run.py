@@ -131,6 +131,8 @@ class RunConfig(Section):
     """How many checkpoints stay on disk; -1 for all."""
     save_overwrite: bool = False
     """Write over the checkpoints of an earlier run."""
+    save_in_background: bool = False
+    """Train on while a checkpoint is written, from a copy of the state in host memory."""
     save_weights_only: bool = False
     """Save only the weights, from which training can't resume."""
     save_ignore_keys: Names | None = None
@@ -223,9 +225,16 @@ class RunConfig(Section):
 
     @property
     def saves_locally(self) -> bool:
-        """Otherwise the Trainer makes Composer's saver: for an object store, or checkpoints that only loggers keep."""
+        """If neither this nor `saves_to_store` holds, the Trainer makes Composer's saver."""
         in_store = re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*:|AZURE_BLOBS:", self.save_folder or "")
         return self.save_folder is not None and not in_store and self.save_num_checkpoints_to_keep != 0
+
+    @property
+    def saves_to_store(self) -> bool:
+        """Databricks' stores, and folders that MLflow's ids name, are left to Composer's saver."""
+        folder = self.save_folder or ""
+        in_store = folder.startswith(("s3://", "gs://", "oci://", "azure://", "AZURE_BLOBS://"))
+        return in_store and not {*names.MLFLOW_IDS} & {*names.placeholders(folder)}
 
     @property
     def full_name(self) -> str:
@@ -324,7 +333,13 @@ class RunConfig(Section):
         checkpoint, link = (names.on_first_rank(template, self.run_name or "{run_name}") for template in templates)
         if checkpoint == link or names.counters_in(link, checkpoint) is not None or checkpoint.startswith(f"{link}/"):
             yield key, f"The link `{self.latest_name}` would replace the checkpoint. Change `save_latest_filename`."
-        if self.saves_locally:
+        own_saver = self.saves_locally or self.saves_to_store
+        if self.save_in_background and not own_saver:
+            yield "save_in_background", "Here Composer's own saver runs, which can't save in the background."
+        # A loader's worker that is forked during such a save would hold the compressor's pipe open for ever.
+        if self.save_in_background and not self.saves_shards and re.search(r"\.pt\.\w+$", self.full_name):
+            yield "save_in_background", "A `save_filename` that compresses needs `save_in_background: false`."
+        if own_saver:
             for name in sorted({*names.placeholders(self.save_folder)} & {*names.COUNTERS, *names.CLOCKS}):
                 yield "save_folder", f"`{{{name}}}` changes during a run. It belongs in `save_filename`."
         elif not self.save_overwrite:
