@@ -73,6 +73,11 @@ class Budget:
     def options(self) -> Options:
         return self._given.with_defaults(self._plan["settings"]) if self._plan else self._given
 
+    @property
+    def reduces_early(self) -> bool:
+        """Whether the plan stands in for `fsdp_config.reduce_every_microbatch: true`. A resume may change this."""
+        return bool(self._plan and self._plan.get("reduces_early"))
+
     def describe(self) -> str:
         if self._plan is None:
             return f"{format_size(self.bytes)}; the checkpointing is planned anew when the first microbatch comes"
