@@ -16,7 +16,8 @@ from composer_ext.core.dtensors import local
 from composer_ext.core.validation import validate
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.optim.adam_mini_options import AdamMiniOptions
-from composer_ext.optim.block_means import BlockMeans, moment_dtype, sharding_of, zero_second_moment
+from composer_ext.optim.block_means import BlockMeans, moment_dtype, row_means, sharding_of, zero_second_moment
+from composer_ext.optim.elementwise import run_closure
 from composer_ext.optim.partition import UNPLACED, Placed, partition_model, partition_table, without_indices
 from composer_ext.optim.update import Operands, update
 
@@ -24,7 +25,7 @@ STATE_VERSION = 1
 
 
 class AdamMini(Optimizer):
-    """AdamW with half the state. docs/adam-mini.md describes the options.
+    """AdamW with half the state. docs/optimizers.md describes the options.
 
     It takes the model, whose structure says how each parameter is cut into blocks. The model may be converted to FP8,
     sharded by FSDP2 or moved off the meta device afterwards: the blocks are worked out again for new parameters.
@@ -59,10 +60,7 @@ class AdamMini(Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = run_closure(closure)
         self._follow_parameters()
         means: dict[Tensor, Tensor] = {}
         for parameters, block_means in self._pools:
@@ -85,6 +83,8 @@ class AdamMini(Optimizer):
         }
         for parameter, moment in moments.items():
             name, blocks = self._placed[parameter]
+            if blocks.was_unplaced and moment.shape == parameter.shape:
+                moments[parameter] = moment = row_means(moment, blocks)
             if moment.shape != (expected := blocks.moment_shape(parameter.shape)):
                 raise ComposerExtError(
                     f"The saved AdamMini state does not fit `{name}`.",

@@ -7,7 +7,7 @@ The arithmetic is done on local tensors: on torch 2.7, a partial DTensor divided
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -55,12 +55,17 @@ def zero_second_moment(parameter: Tensor, blocks: Blocks) -> Tensor:
     if not isinstance(parameter, DTensor):
         return zeros
     placements = [
-        Replicate() if blocks.runs and not placement.is_shard(blocks.axis) else placement
+        Replicate() if blocks.runs and not any(map(placement.is_shard, blocks.row_dims)) else placement
         for placement in parameter.placements
     ]
     whole = torch.empty(blocks.moment_shape(parameter.shape), device="meta")
     moment = DTensor.from_local(zeros, parameter.device_mesh, placements, shape=whole.shape, stride=whole.stride())
     return moment.to(held.device)  # from_local moves it to the mesh's device, where offloaded shards are not.
+
+
+def row_means(moment: Tensor, blocks: Blocks) -> Tensor:
+    """From a second moment for each element, the one that blocks of one row would have reached."""
+    return moment.mean([dim for dim in range(moment.ndim) if dim not in blocks.row_dims], keepdim=True)
 
 
 class BlockMeans:
@@ -71,7 +76,7 @@ class BlockMeans:
         self._shapes = [cut.moment_shape(local(p).shape) for p, cut in zip(parameters, blocks, strict=True)]
         self._sizes = [math.prod(shape) for shape in self._shapes]
         self._summed_dims = [
-            [dim for dim in range(p.ndim) if cut.runs and dim != cut.axis]
+            [dim for dim in range(p.ndim) if cut.runs and dim not in cut.row_dims]
             for p, cut in zip(parameters, blocks, strict=True)
         ]
         row_lengths = [
@@ -111,7 +116,7 @@ class BlockMeans:
         if gradient is None:
             return torch.zeros(size, dtype=torch.float32, device=self._device)
         dtype = moment_dtype(gradient)
-        return torch.linalg.vector_norm(gradient, dim=dims, dtype=dtype) if dims else gradient.flatten().to(dtype)
+        return (torch.linalg.vector_norm(gradient, dim=dims, dtype=dtype) if dims else gradient.to(dtype)).flatten()
 
     def _indices(self, values: np.ndarray | list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self._device)
@@ -122,12 +127,16 @@ def _pooled_blocks(parameter: Tensor, blocks: Blocks) -> list[tuple[np.ndarray, 
 
     Every rank lists the same straddling blocks in the same order, also those of which it holds nothing.
     """
+    sharding = sharding_of(parameter)
+    placement = cast(DTensor, parameter).placements[sharding.mesh_dim] if sharding else None
+    if blocks.stacked and (placement is None or any(map(placement.is_shard, blocks.row_dims))):
+        return []
     labels = blocks.labels()
     totals = np.bincount(labels)
     straddles, held = np.zeros(len(totals), dtype=bool), labels
-    if isinstance(parameter, DTensor) and (sharding := sharding_of(parameter)):
+    if sharding and placement:
         mesh, mesh_dim = sharding
-        if parameter.placements[mesh_dim].is_shard(blocks.axis):
+        if placement.is_shard(blocks.axis):
             # Shards are cut as torch.chunk cuts, so the last ones may be short or empty.
             rank_of_row = np.arange(len(labels)) // math.ceil(len(labels) / mesh.size(mesh_dim))
             first_rows = np.unique(labels, return_index=True)[1]

@@ -19,14 +19,22 @@ class Run(NamedTuple):
 class Blocks:
     role: str
     runs: tuple[Run, ...] = ()
-    """None at all means plain Adam: every element is a block."""
+    """With no runs it is plain Adam: every element is a block."""
     axis: int = 0
     """The dimension that counts rows, which are output features: 1 where a layer stores its weight transposed."""
     decays: bool = True
+    stacked: bool = False
+    """The first dimension counts experts, and every row of every expert is a block."""
+    was_unplaced: bool = False
+    """The first release kept a second moment for each of its elements."""
+
+    @property
+    def row_dims(self) -> tuple[int, ...]:
+        return (0, self.axis) if self.stacked else (self.axis,)
 
     def moment_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """A second moment for every row, repeated within a block, so that it is sharded just as the rows are."""
-        return tuple(size if dim == self.axis or not self.runs else 1 for dim, size in enumerate(shape))
+        return tuple(size if dim in self.row_dims or not self.runs else 1 for dim, size in enumerate(shape))
 
     def labels(self) -> np.ndarray:
         """The number of each row's block, counting from 0."""

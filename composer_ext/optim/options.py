@@ -11,6 +11,8 @@ from composer_ext.core.validation import Problem, Section, any_case, problems_in
 from composer_ext.optim.adam_mini_options import AdamMiniOptions
 
 _KEYS = {
+    "adamw": {"lr", "betas", "eps", "weight_decay", "amsgrad"},
+    "muon": {"lr", "betas", "eps", "weight_decay", "momentum", "nesterov"},
     "decoupled_adamw": {"lr", "betas", "eps", "weight_decay", "amsgrad"},
     "decoupled_lionw": {"lr", "betas", "weight_decay"},
     "decoupled_sgdw": {"lr", "momentum", "dampening", "nesterov", "weight_decay"},
@@ -19,6 +21,8 @@ _KEYS = {
 _REFUSED = {
     name: f"composer-ext leaves {name} to llm-foundry. {FOUNDRY_ROUTE}" for name in ("adalr_lion", "clip_lion", "no_op")
 }
+
+FIRST_TORCH_WITH_MUON = "2.9"
 
 
 def _pattern(text: str) -> str:
@@ -37,19 +41,19 @@ class _Hyperparameters(Section):
     lr: PositiveFloat | None = None
     """The peak learning rate."""
     betas: tuple[Share, Share] | None = None
-    """Decay rates of the running averages."""
+    """Decay rates of the running averages. Under muon, those of its AdamW."""
     eps: NonNegativeFloat | None = None
     """Added to the denominator."""
     weight_decay: NonNegativeFloat | None = None
-    """For `decoupled_*`, the share that weights lose in a step at the peak rate. `adam_mini` multiplies it by lr."""
+    """For `decoupled_*`, the share that weights lose in a step at the peak rate. The others multiply it by lr."""
     amsgrad: bool | None = None
-    """For decoupled_adamw."""
+    """For adamw and decoupled_adamw."""
     momentum: Share | None = None
-    """For decoupled_sgdw."""
+    """For muon and decoupled_sgdw."""
     dampening: Share | None = None
     """For decoupled_sgdw."""
     nesterov: bool | None = None
-    """For decoupled_sgdw."""
+    """For muon and decoupled_sgdw."""
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -64,7 +68,7 @@ class ParameterGroup(_Hyperparameters):
 
 class OptimizerConfig(_Hyperparameters):
     name: Annotated[str, any_case(*_KEYS), refusing(_REFUSED)]
-    """`decoupled_adamw`, `decoupled_lionw`, `decoupled_sgdw` or `adam_mini`."""
+    """`adamw`, `muon`, `adam_mini`, `decoupled_adamw`, `decoupled_lionw` or `decoupled_sgdw`."""
     whole_v: bool | None = None
     """For adam_mini: one block for all of a layer's V."""
     partition: Any = None

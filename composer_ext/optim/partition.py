@@ -14,10 +14,13 @@ from composer_ext.core.selectors import match_globs
 from composer_ext.errors import ComposerExtError
 from composer_ext.optim.attention_layout import head_runs, is_attention, projection_kind
 from composer_ext.optim.blocks import Blocks, Run
+from composer_ext.optim.expert_layout import mixture_blocks
 
 UNPLACED = "unplaced: plain Adam"
 # What torch's checkpoint wrapper and torch.compile add to the names of the modules inside them.
 _WRAPPERS = ("_checkpoint_wrapped_module", "_orig_mod")
+# peft wraps a layer, and keeps the layer itself and each adapter's tensors under these names.
+_IN_LORA_LAYER = re.compile(r"(?P<layer>.+)\.(?P<part>base_layer|lora_\w+)\.(?:[^.]+\.)?[^.]+")
 
 
 class Placed(NamedTuple):
@@ -34,9 +37,10 @@ def partition_model(
         _unwrapped(name): parameter for name, parameter in model.named_parameters(remove_duplicate=False)
     }
     placed: dict[Tensor, Placed] = {}
+    in_mixtures = mixture_blocks(model)
     for name, parameter in parameters.items():
         if parameter not in placed:
-            placed[parameter] = Placed(name, _place(name, parameter, modules, whole_v))
+            placed[parameter] = Placed(name, in_mixtures.get(parameter) or _place(name, parameter, modules, whole_v))
 
     # A layer's name stands for its weight.
     targets = parameters | {name.removesuffix(".weight"): parameter for name, parameter in parameters.items()}
@@ -64,7 +68,7 @@ def partition_table(placed: Mapping[Tensor, Placed]) -> Table:
         )
         for (pattern, shape, blocks), names in lines.items()
     ]
-    return table("Adam-mini's partition", ("Parameter", "Copies", "Shape", "Role", "Blocks", "Decay"), rows)
+    return table("Adam-mini's partition", ("Parameter", "Count", "Shape", "Role", "Blocks", "Decay"), rows)
 
 
 def without_indices(name: str) -> str:
@@ -80,11 +84,17 @@ def _place(name: str, parameter: Tensor, modules: Mapping[str, nn.Module], whole
     owner, shape = modules[path], parameter.shape
     if len(shape) == 1 and "bias" in leaf:
         return Blocks("bias: by element", decays=False)
+    if len(shape) == 1 and leaf == "sinks":
+        return Blocks("attention sinks: by head", decays=False)
+    if (lora := _IN_LORA_LAYER.fullmatch(name)) and (
+        blocks := _place_in_lora_layer(lora["layer"], lora["part"], shape, modules, whole_v)
+    ):
+        return blocks
     if len(shape) == 2 and isinstance(owner, nn.Embedding | nn.EmbeddingBag):
         return Blocks("embedding: by row", (Run(shape[0], 1),))
     if len(shape) == 2 and isinstance(owner, nn.MultiheadAttention):
         return _place_projection(leaf.removesuffix("_weight"), owner, shape, 0, whole_v)
-    if len(shape) == 2 and (axis := _output_axis(owner)) is not None:
+    if len(shape) == 2 and (axis := output_axis(owner)) is not None:
         parent, _, layer = path.rpartition(".")
         # Transformer Engine keeps several projections in one layer, as query_weight, key_weight and so on.
         projection = leaf.removesuffix("_weight") if leaf.endswith("_weight") else layer
@@ -94,7 +104,28 @@ def _place(name: str, parameter: Tensor, modules: Mapping[str, nn.Module], whole
     return Blocks(UNPLACED, decays=len(shape) > 1)
 
 
-def _output_axis(layer: nn.Module) -> int | None:
+def _place_in_lora_layer(
+    path: str, part: str, shape: tuple[int, ...], modules: Mapping[str, nn.Module], whole_v: bool
+) -> Blocks | None:
+    """B's rows are the outputs of the layer that it adapts, and are cut as that layer's are."""
+    base = modules.get(f"{path}.base_layer", modules[path])
+    if part in ("base_layer", "lora_B") and len(shape) == 2 and (axis := output_axis(base)) is not None:
+        parent, _, layer = path.rpartition(".")
+        blocks = _place_projection(layer, modules[parent], base.get_parameter("weight").shape, axis, whole_v)
+        if part == "base_layer":
+            return blocks
+        if blocks.runs:
+            return replace(blocks, role=f"LoRA B, {blocks.role}", axis=0)
+    if part == "lora_magnitude_vector":
+        return Blocks("LoRA magnitude: by element", decays=False)
+    if part == "lora_embedding_A":
+        return Blocks("LoRA A: by token", (Run(shape[1], 1),), axis=1, was_unplaced=True)
+    if part in ("lora_A", "lora_B", "lora_embedding_B") and len(shape) == 2:
+        return Blocks(f"LoRA {part[-1]}: by row", (Run(shape[0], 1),), was_unplaced="embedding" in part)
+    return None
+
+
+def output_axis(layer: nn.Module) -> int | None:
     """The dimension of a linear layer's weight that counts its outputs; None for any other layer."""
     classes = type(layer).__mro__
     if any(cls.__name__ == "Conv1D" for cls in classes):  # GPT-2's linear layer.
@@ -119,7 +150,9 @@ def _place_projection(name: str, parent: nn.Module, shape: tuple[int, ...], axis
 
 
 def _overridden(name: str, parameter: Tensor, blocks: Blocks, split: str | int) -> Blocks:
-    role = f"given: {split}" + (" rows" if isinstance(split, int) else "")
+    role = f"given: {split} rows" if isinstance(split, int) else f"given: {split}"
+    if blocks.was_unplaced:  # As in the first release, the override counts along the first dimension.
+        blocks = Blocks(role, decays=blocks.decays)
     if split == "element" or not parameter.shape:
         return replace(blocks, role=role, runs=())
     rows = parameter.shape[blocks.axis]

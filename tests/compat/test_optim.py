@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from composer_ext.compat import optim
@@ -15,3 +16,9 @@ def test_the_foreach_functions_work_on_each_tensor():
 def test_a_plain_parameter_is_not_fsdp1s():
     """tests/optim/test_sharded.py has the other half, on ranks."""
     assert not optim.is_fsdp1_flattened(torch.nn.Parameter(torch.zeros(1)))
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
+def test_newton_schulz_brings_singular_values_near_one():
+    values = torch.linalg.svdvals(optim.newton_schulz()(torch.randn(8, 24) * 50).float())
+    assert values.min() > 0.6 and values.max() < 1.3

@@ -7,7 +7,7 @@ import torch
 from llmfoundry.models.mpt import ComposerMPTCausalLM
 from llmfoundry.optim import DecoupledLionW as TheirLion
 
-from composer_ext.optim.decoupled import DecoupledLionW
+from composer_ext.optim.elementwise import DecoupledLionW
 from tests.foundry.model_cases import INITS, MODELS
 from tests.train.models.small import SIZES, gradients, mpt, tokens, with_documents
 

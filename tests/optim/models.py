@@ -52,6 +52,66 @@ class Decoder(nn.Module):
         return self.head(self.blocks(self.embedding(tokens))) / 4
 
 
+class Stacked(nn.Module):
+    """Three experts, so that two ranks hold unequal shares."""
+
+    def __init__(self, width, transposed):
+        super().__init__()
+        self.transposed = transposed
+        up, down = torch.randn(3, 5, width) / 4, torch.randn(3, width, 5) / 4
+        self.up, self.down = (nn.Parameter(it.mT.contiguous() if transposed else it) for it in (up, down))
+
+    def forward(self, x):
+        up, down = (it if self.transposed else it.mT for it in (self.up, self.down))
+        return torch.stack([(x @ up[index]).tanh() @ down[index] for index in range(3)], -1)
+
+
+class Listed(nn.ModuleList):
+    """The same experts as linear layers."""
+
+    def __init__(self, width):
+        stacked = Stacked(width, transposed=False)
+        with torch.random.fork_rng():
+            layers = [(nn.Linear(width, 5, bias=False), nn.Tanh(), nn.Linear(5, width, bias=False)) for _ in range(3)]
+        super().__init__(nn.Sequential(*expert) for expert in layers)
+        for expert, up, down in zip(self, stacked.up.data, stacked.down.data, strict=True):
+            expert[0].weight.data, expert[2].weight.data = up.clone(), down.clone()
+
+    def forward(self, x):
+        return torch.stack([expert(x) for expert in self], -1)
+
+
+class Router(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(3, width) / 4)
+
+    def forward(self, x):
+        return functional.linear(x, self.weight).softmax(-1)
+
+
+class Mixture(nn.Module):
+    def __init__(self, width, form):
+        super().__init__()
+        self.router = Router(width)
+        self.experts = Listed(width) if form == "listed" else Stacked(width, form == "transposed")
+
+    def forward(self, x):
+        return (self.experts(x) * self.router(x).unsqueeze(-2)).sum(-1)
+
+
+def with_experts(form):
+    """One function in three forms: `listed`, `stacked` and `transposed`."""
+    model = Decoder()
+    for block in model.blocks:
+        block.ffn = Mixture(12, form)
+    return model
+
+
+def logits(model):
+    return model(torch.arange(VOCABULARY)[None]).detach()
+
+
 def hugging_face(kind, **settings):
     import transformers
 

@@ -15,13 +15,14 @@ from torch.profiler import profile
 from composer_ext import AdamMini, ComposerExtError
 from composer_ext.parallel.mesh import build_mesh
 from composer_ext.parallel.shard import shard
-from tests.optim.models import Attention, Decoder, backward, distance, hugging_face, train
+from tests.optim.models import Attention, Decoder, backward, distance, hugging_face, train, with_experts
 from tests.ranks import run_ranks
 
 CASES = {
     "three heads, one KV head": (Decoder, {}),
     "separate projections": (lambda: Decoder(fused=False), {}),
     "whole V and embedding": (lambda: Decoder(kv_heads=3), {"whole_v": True, "partition": {"embedding": "whole"}}),
+    "stacked experts": (lambda: with_experts("transposed"), {}),
     "transposed": (lambda: hugging_face("gpt2", num_attention_heads=3), {"eps": 1e-6}),
     "interleaved": (
         lambda: hugging_face("gpt_neox", num_attention_heads=3, intermediate_size=8),
