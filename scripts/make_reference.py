@@ -29,6 +29,7 @@ _KINDS |= {abc.Mapping: "object", list: "array", tuple: "array", abc.Sequence: "
 _LIMITS: dict[str, Schema] = {
     "clipping_type": {"enum": ["adaptive", "norm", "value"]},
     "clipping_threshold": {"exclusiveMinimum": 0},
+    "decay_type": {"enum": ["linear", "cosine", "sqrt"]},
     "monitor": {"enum": ["LanguageCrossEntropy", "LanguagePerplexity"]},
 }
 _NAMED = ("algorithms", "callbacks", "loggers")

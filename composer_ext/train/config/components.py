@@ -34,6 +34,7 @@ CLASSES = {
         "polynomial": "composer.optim.PolynomialScheduler",
         "polynomial_with_warmup": "composer.optim.PolynomialWithWarmupScheduler",
         "step": "composer.optim.StepScheduler",
+        "warmup_stable_decay": "composer_ext.optim.schedule.WarmupStableDecayScheduler",
     },
     "algorithms": {
         "ema": "composer.algorithms.EMA",
