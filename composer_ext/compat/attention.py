@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import attention
 
 # torch 2.10 began to offer FlashAttention 3 and 4 in place of its own copy of FlashAttention 2.
@@ -24,6 +25,34 @@ def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | No
     if torch.compiler.is_compiling() and not _TRACES_ANY_LAYOUT:
         query = query.contiguous()
     return torch.ops.aten._scaled_dot_product_cudnn_attention(query, key, value, None, True, 0.0, True, scale=scale)[0]
+
+
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, starts: Tensor, window: int, dropout: float, scale: float
+) -> Tensor:
+    """Causal attention within documents, on [batch, length, heads, width], by torch's own FlashAttention.
+
+    `nn.attention.varlen` calls this operation too, and FlashAttention 3 and 4 replace it. That module is not in torch
+    2.7, and its first releases took no window, scale or grouped heads.
+    """
+    # The two lengths only size the launch, so the row's length will do and spares reading the true maximum.
+    length, parts = query.shape[1], (part.flatten(0, 1) for part in (query, key, value))
+    sizes = {"window_size_left": window, "window_size_right": 0} if window >= 0 else {}
+    mixed = torch.ops.aten._flash_attention_forward(
+        *parts, starts, starts, length, length, dropout, True, False, scale=scale, **sizes
+    )[0]
+    return mixed.unflatten(0, query.shape[:2])
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Whether the planner is tracing. Under torch.compile, a real tensor still has its own type."""
+    return isinstance(tensor, FakeTensor)
+
+
+def use_plain_experts(model: torch.nn.Module) -> None:
+    """From transformers 5, experts run through grouped matmuls unless told otherwise."""
+    if hasattr(model, "set_experts_implementation"):
+        model.set_experts_implementation("eager")  # type: ignore[operator]
 
 
 def _traces_any_layout() -> bool:

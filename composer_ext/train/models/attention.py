@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from composer_ext.compat.attention import CPU_TAKES_GROUPS, cudnn_attention
+from composer_ext.compat.attention import CPU_TAKES_GROUPS, cudnn_attention, is_fake, varlen_attention
 from composer_ext.core.autocast import compute_dtype
+from composer_ext.parallel.sequence_split import SequenceSplit, repeat_heads
 from composer_ext.train.models import flash
 from composer_ext.train.models.attention_choice import Kernel
 
@@ -23,9 +24,14 @@ class AttentionInputs(NamedTuple):
 
     kernel: Kernel = "sdpa"
     bias: Tensor | None = None  # for plain SDPA: the whole mask, added to the scores or, if boolean, true where seen
-    starts: Tensor | None = None  # for flash-attn: where documents start
-    window: int = -1  # for flash-attn: how many earlier tokens each token sees
+    starts: Tensor | None = None  # for the FlashAttention kernels: where documents start
+    window: int = -1  # for those too: how many earlier tokens each token sees
     rotary: Tensor | None = None
+    split: SequenceSplit | None = None
+
+    def on_rank(self, split: SequenceSplit, rotary: Tensor | None = None) -> "AttentionInputs":
+        # Not `_replace`, which torch 2.7 can't compile.
+        return AttentionInputs(self.kernel, self.bias, self.starts, self.window, rotary, split)
 
 
 def kernel_for(chosen: Kernel, device: torch.device, dtype: torch.dtype, length: int) -> Kernel:
@@ -33,6 +39,38 @@ def kernel_for(chosen: Kernel, device: torch.device, dtype: torch.dtype, length:
     if chosen == "cudnn" and torch.are_deterministic_algorithms_enabled():
         return "sdpa"
     return chosen if device.type == "cuda" and dtype.itemsize == 2 and length > 1 else "sdpa"
+
+
+def without_mask(
+    chosen: Kernel, rows: Tensor, dtype: torch.dtype, documents: Tensor | None, window: int, alibi: bool = False
+) -> AttentionInputs | None:
+    """The inputs for whole `rows`, [batch, length], with no padding to hide. None where a dense mask is needed."""
+    samples, length = rows.shape
+    kernel, window = kernel_for(chosen, rows.device, dtype, length), window if window < length - 1 else -1
+    if documents is None and window < 0 and not alibi:
+        return AttentionInputs("grouped_sdpa" if kernel == "varlen" else kernel)
+    if kernel == "sdpa":
+        # The planner traces on a CPU. Plain causal attention holds the same tensors as the GPU's kernel would.
+        assumed = not (torch.cuda.is_available() or alibi)
+        return AttentionInputs() if is_fake(rows) and dtype.itemsize == 2 and (chosen != "sdpa" or assumed) else None
+    if documents is not None:
+        return AttentionInputs(kernel, starts=flash.document_starts(documents), window=window)
+    if kernel == "FA2":
+        return AttentionInputs(kernel, window=window)
+    row_starts = torch.arange(0, samples * length + 1, length, dtype=torch.int32, device=rows.device)
+    return AttentionInputs(kernel, starts=row_starts, window=window)
+
+
+def visible_keys(length: int, device: torch.device, documents: Tensor | None, window: int) -> Tensor:
+    """The dense mask, [batch or 1, 1, query, key]."""
+    visible = torch.ones(length, length, dtype=torch.bool, device=device).tril()
+    if window >= 0:
+        visible = visible.triu(-window)
+    return visible[None, None] if documents is None else visible & same_document(documents)
+
+
+def same_document(documents: Tensor) -> Tensor:
+    return documents[:, None, :, None] == documents[:, None, None, :]
 
 
 def attend(
@@ -49,16 +87,34 @@ def attend(
     """Keys and values may have fewer heads. `slopes` are ALiBi's, for flash-attn: SDPA has them in its bias."""
     # Autocast does not know every kernel, and a norm or a rotation may have left fp32.
     dtype = compute_dtype(value)
-    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    split = SequenceSplit() if layout.split is None else layout.split
+    query, key, value = split.gather_tokens(query.to(dtype), key.to(dtype), value.to(dtype))
+    if slopes is not None:
+        slopes = split.share(slopes, 0)
+    return split.gather_heads(_run_kernel(query, key, value, layout, dropout, scale, cap, slopes))
+
+
+def _run_kernel(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: AttentionInputs,
+    dropout: float,
+    scale: float,
+    cap: float | None,
+    slopes: Tensor | None,
+) -> Tensor:
     if layout.kernel == "FA2":
         return flash.attend(
             query, key, value, layout.starts, flash.keywords(dropout, scale, layout.window, cap, slopes)
         )
+    if layout.starts is not None:
+        return varlen_attention(query, key, value, layout.starts, layout.window, dropout, scale)
     # A CPU does as a GPU would where it can, because the planner measures a GPU's memory on one.
-    as_on_a_gpu = CPU_TAKES_GROUPS and query.device.type == "cpu" and dtype.itemsize == 2
+    as_on_a_gpu = CPU_TAKES_GROUPS and query.device.type == "cpu" and query.itemsize == 2
     if layout.kernel == "sdpa" and not (as_on_a_gpu and layout.bias is None and not cap):
         # Of SDPA's fused kernels, those for a mask, fp32 or an older GPU need a key and a value for each head.
-        key, value = _repeated(key, query.shape[2]), _repeated(value, query.shape[2])
+        key, value = (repeat_heads(part, query.shape[2] // part.shape[2]) for part in (key, value))
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if layout.kernel == "cudnn":
         mixed = cudnn_attention(query, key, value, scale)
@@ -71,12 +127,6 @@ def attend(
                 query, key, value, layout.bias, dropout, is_causal=causal, scale=scale, enable_gqa=grouped
             )
     return mixed.transpose(1, 2)
-
-
-def _repeated(x: Tensor, heads: int) -> Tensor:
-    if x.shape[2] == heads:
-        return x
-    return x.unsqueeze(3).expand(-1, -1, -1, heads // x.shape[2], -1).flatten(2, 3)
 
 
 def _capped(

@@ -13,20 +13,21 @@ from composer_ext.compat.attention import LATER_FLASH, activate_later_flash
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.train.config.model import HFConfig, MPTConfig
 
-Kernel = Literal["FA4", "FA3", "cudnn", "FA2", "grouped_sdpa", "sdpa"]
+Kernel = Literal["FA4", "FA3", "cudnn", "FA2", "grouped_sdpa", "varlen", "sdpa"]
 TITLES: dict[Kernel, str] = {
     "FA4": "FlashAttention 4",
     "FA3": "FlashAttention 3",
     "cudnn": "cuDNN",
     "FA2": "flash-attn 2",
     "grouped_sdpa": "torch SDPA",  # which takes grouped keys and values as they are, with no copy for each head
+    "varlen": "torch's variable-length FlashAttention",
     "sdpa": "torch SDPA",
 }
 # For each value of `attn_impl`, the kernels to try, fastest first. Plain SDPA comes after them all.
 _ORDERS: dict[str, tuple[Kernel, ...]] = {
-    "auto": ("FA4", "FA3", "cudnn", "FA2", "grouped_sdpa"),
-    "cudnn": ("cudnn", "FA2", "grouped_sdpa"),
-    "flash": ("FA2", "cudnn", "grouped_sdpa"),
+    "auto": ("FA4", "FA3", "cudnn", "FA2", "grouped_sdpa", "varlen"),
+    "cudnn": ("cudnn", "FA2", "grouped_sdpa", "varlen"),
+    "flash": ("FA2", "cudnn", "grouped_sdpa", "varlen"),
     "torch": ("grouped_sdpa",),
 }
 _HOPPER, _BLACKWELL = 9, 10
@@ -49,13 +50,11 @@ class Needs:
     softcap: bool = False
     dropout: bool = False
 
-    def beyond_causal(self) -> list[str]:
-        named = {
-            "ALiBi": self.alibi,
-            "a sliding window": self.window,
-            "packed documents": self.documents,
-            "capped scores": self.softcap,
-        }
+    def beyond(self, kernel: Kernel) -> list[str]:
+        """What this kernel lacks. flash-attn 2 has all of it, and plain SDPA takes it as a dense mask."""
+        named = {"ALiBi": self.alibi, "capped scores": self.softcap}
+        if kernel in ("cudnn", "grouped_sdpa"):
+            named |= {"a sliding window": self.window, "packed documents": self.documents}
         return [name for name, needed in named.items() if needed]
 
 
@@ -84,6 +83,8 @@ class Choice(NamedTuple):
             return f"{plain} (the other kernels need a GPU)"
         if self.kernel == "cudnn" and torch.are_deterministic_algorithms_enabled():
             return f"{plain} (cuDNN's backward is not deterministic)"
+        if self.kernel == "sdpa" and (needs.alibi or needs.window or needs.documents):
+            return f"{plain}, with a dense mask ({self.reason})"
         if self.kernel.endswith("sdpa"):
             return f"{plain} ({self.reason})"
         notes = filter(None, (self.reason, f"a batch in fp32 or with padding gets {plain}"))
@@ -111,9 +112,9 @@ def _obstacles(kernel: Kernel, needs: Needs, machine: Machine) -> Iterator[str]:
         yield f"{title} needs a GPU"
     elif kernel == "FA2":
         yield from _flash_obstacles(needs, machine.flash, machine.generation)
-    elif extras := needs.beyond_causal():
+    elif extras := needs.beyond(kernel):
         yield f"{title} is not used with {extras[0]}"
-    elif kernel == "grouped_sdpa":
+    elif kernel in ("grouped_sdpa", "varlen"):
         if "flash" not in machine.torch_accepts:
             yield "torch's flash backend does not take these heads"
     elif needs.dropout:

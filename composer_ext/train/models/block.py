@@ -50,8 +50,9 @@ class Attention(nn.Module):
             # The kernel wants fp32 slopes, and FSDP would round them if they came in as an argument.
             slopes = alibi_slopes(self.n_heads, self.alibi_bias_max, projected[0].device)
         packed = self.fused and self.kv_n_heads == self.n_heads and not self.normed and layout.rotary is None
+        has_whole_rows = layout.split is None or layout.split.degree == 1
         # Packed, flash-attn's backward writes into views, which the compiler may turn into copies.
-        if packed and layout.kernel == "FA2" and not torch.compiler.is_compiling():
+        if packed and has_whole_rows and layout.kernel == "FA2" and not torch.compiler.is_compiling():
             options = flash.keywords(dropout, self.scale, layout.window, self.cap, slopes)
             return flash.attend_packed(projected[0].unflatten(-1, (3, -1, self.head_dim)), layout.starts, options)
         parts = projected[0].split(self.widths, -1) if self.fused else projected

@@ -9,6 +9,9 @@ from composer.models import ComposerModel
 from torch import Tensor
 from torchmetrics import Metric
 
+from composer_ext.parallel.cp_options import require_degree
+from composer_ext.parallel.sequence_split import SequenceSplit
+from composer_ext.train.models.loss import next_tokens
 from composer_ext.train.models.loss_kernel import IGNORED
 
 Batch = Mapping[str, Tensor]
@@ -19,6 +22,19 @@ def loss_outputs(summed: Tensor, targets: Tensor) -> dict[str, Tensor]:
     """The mean over targets, which Composer weighs by each microbatch's tokens. With no target it is 0, not NaN."""
     tokens = (targets != IGNORED).sum()
     return {"loss": summed / tokens.clamp(min=1), "summed": summed.detach(), "tokens": tokens}
+
+
+def own_targets(labels: Tensor, split: SequenceSplit) -> Tensor:
+    """The target of each of this rank's tokens. The last one's is a token of the next rank."""
+    return split.own(next_tokens(labels), IGNORED)
+
+
+def share_of_loss(outputs: dict[str, Tensor], labels: Tensor, split: SequenceSplit) -> dict[str, Tensor]:
+    """Weigh a rank's `loss_outputs` by its targets, so that the mean over the ranks is the whole rows' loss."""
+    if split.degree == 1:
+        return outputs
+    all_targets = (labels[:, 1:] != IGNORED).sum().clamp(min=1)
+    return outputs | {"loss": outputs["loss"] * (split.degree * outputs["tokens"] / all_targets)}
 
 
 class LanguageCrossEntropy(metrics.LanguageCrossEntropy):
@@ -38,10 +54,15 @@ class LanguagePerplexity(LanguageCrossEntropy):
 
 
 class LanguageModel(ComposerModel):
-    """`forward` gives `loss_outputs`, or `{"logits": ...}` for a batch without labels."""
+    """`forward` gives `loss_outputs`, or `{"logits": ...}` for a batch without labels.
+
+    It takes whole rows. Under context parallelism, its outputs are those of this rank's tokens.
+    """
 
     vocab_size: int
     use_train_metrics: bool
+    attention_heads: int
+    split = SequenceSplit()
     # For flops_per_batch: weights that multiply every token, and the widths of all attention layers, summed.
     active_parameters: int
     attention_width: int
@@ -53,6 +74,15 @@ class LanguageModel(ComposerModel):
     @abstractmethod
     def initial_tensors(self, seed: int) -> Iterator[tuple[str, Tensor]]:
         """The name and first value of every parameter and buffer, one at a time. A tied weight comes once."""
+
+    def keep_documents_apart(self) -> None:
+        """Get ready for batches with a `sequence_id`, or refuse them. The first such batch calls this too."""
+        raise NotImplementedError
+
+    def split_sequences(self, degree: int, sequence_length: int, rank: int = 0) -> None:
+        """From now on, run on one rank's part of each row. Fake tensors need no process group for that."""
+        require_degree(degree, self.attention_heads, sequence_length)
+        self.split = SequenceSplit(degree, rank)
 
     def loss(self, outputs: Any, batch: Batch, *args: Any, **kwargs: Any) -> Tensor:
         return outputs["loss"]
@@ -69,6 +99,9 @@ class LanguageModel(ComposerModel):
         return {}
 
     def flops_per_batch(self, batch: Batch) -> int:
-        """Forward and backward, without recomputation, counted as llm-foundry counts so that MFU compares."""
+        """Forward and backward, without recomputation, counted as llm-foundry counts so that MFU compares.
+
+        This rank's share: Composer sums over all ranks.
+        """
         samples, length = batch["input_ids"].shape
-        return 6 * samples * length * (self.active_parameters + 2 * self.attention_width * length)
+        return 6 * samples * length * (self.active_parameters + 2 * self.attention_width * length) // self.split.degree

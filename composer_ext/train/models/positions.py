@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from composer_ext.parallel.sequence_split import SequenceSplit
 from composer_ext.train.config.model import MPTConfig
 from composer_ext.train.config.mpt_parts import HFRopeConfig
+from composer_ext.train.models.attention import visible_keys
 
 
 def alibi_slopes(heads: int, bias_max: float, device: torch.device) -> Tensor:
@@ -24,28 +26,26 @@ def alibi_slopes(heads: int, bias_max: float, device: torch.device) -> Tensor:
 
 
 def attention_bias(
-    config: MPTConfig, x: Tensor, documents: Tensor | None, real: Tensor | None, dtype: torch.dtype
-) -> Tensor | None:
-    """What to add to the scores, broadcast to [batch, heads, query, key]; None where plain causal attention will do."""
-    attention = config.attn_config
-    window = attention.sliding_window_size
-    if not attention.alibi and window < 0 and documents is None and real is None:
-        return None
-    index = torch.arange(x.shape[1], device=x.device)
-    distance = (index[:, None] - index)[None, None]
-    visible = distance >= 0
-    if window >= 0:
-        visible = visible & (distance <= window)
-    if documents is not None:
-        visible = visible & (documents[:, None, :, None] == documents[:, None, None, :])
+    config: MPTConfig,
+    rows: Tensor,
+    documents: Tensor | None,
+    real: Tensor | None,
+    dtype: torch.dtype,
+    split: SequenceSplit,
+) -> Tensor:
+    """What to add to the scores of whole `rows`, broadcast to [batch, this rank's heads, query, key]."""
+    attention, length, device = config.attn_config, rows.shape[1], rows.device
+    visible = visible_keys(length, device, documents, attention.sliding_window_size)
     if real is not None:
         visible = visible & real[:, None, None, :]
         # Padding with nothing to see attends to itself: a softmax over nothing is NaN.
-        visible = visible | ((distance == 0) & ~visible.any(-1, keepdim=True))
-    bias = x.new_zeros((), dtype=dtype)
+        visible = visible | (torch.eye(length, dtype=torch.bool, device=device) & ~visible.any(-1, keepdim=True))
+    bias = torch.zeros((), dtype=dtype, device=device)
     if attention.alibi:
+        index = torch.arange(length, device=device)
+        slopes = alibi_slopes(config.n_heads, attention.alibi_bias_max, device)
         # By distance, not by key position, so that 16 bits resolve the nearby tokens, which matter most.
-        bias = (alibi_slopes(config.n_heads, attention.alibi_bias_max, x.device)[:, None, None] * -distance).to(dtype)
+        bias = (split.share(slopes, 0)[:, None, None] * (index - index[:, None])).to(dtype)
     return torch.where(visible, bias, -math.inf)
 
 

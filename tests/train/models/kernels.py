@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import torch
 from torch.overrides import TorchFunctionMode
 
+from composer_ext.train.models import attention as attention_module
 from composer_ext.train.models import attention_choice
 from composer_ext.train.models.attention_choice import Machine
 
@@ -47,8 +48,17 @@ FLASH_ATTN = SimpleNamespace(
 )
 
 
-class CudnnOnCpu(TorchFunctionMode):
+def torchs_varlen(q, k, v, starts_q, starts_k, longest_q, longest_k, dropout, causal, debug, *, scale, **window):
+    assert not debug and window.get("window_size_right", 0) == 0
+    options = {"softcap": 0, "alibi_slopes": None, "deterministic": False, "dropout_p": dropout, "causal": causal}
+    options |= {"window_size": (window.get("window_size_left", -1), 0), "softmax_scale": scale}
+    return (packed_attention(q, k, v, starts_q, starts_k, longest_q, longest_k, **options),)
+
+
+class KernelsOnCpu(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.aten._flash_attention_forward:
+            return torchs_varlen(*args, **kwargs)
         if function is not torch.ops.aten._scaled_dot_product_cudnn_attention:
             return function(*args, **(kwargs or {}))
         *parts, bias, keeps_statistics, dropout, causal = args
@@ -67,9 +77,9 @@ def on_machine(monkeypatch, machine=H100):
 
 
 @contextmanager
-def as_on_a_gpu(monkeypatch, module):
-    """The models of `module` run their chosen kernels here, in bf16. Gives the set of those that they ran."""
+def as_on_a_gpu(monkeypatch):
+    """Models run their chosen kernels here, in bf16. Gives the set of those that they ran."""
     ran = set()
-    with monkeypatch.context() as patch, CudnnOnCpu(), torch.autocast("cpu", torch.bfloat16):
-        patch.setattr(module, "kernel_for", lambda chosen, *batch: ran.add(chosen) or chosen)
+    with monkeypatch.context() as patch, KernelsOnCpu(), torch.autocast("cpu", torch.bfloat16):
+        patch.setattr(attention_module, "kernel_for", lambda chosen, *batch: ran.add(chosen) or chosen)
         yield ran

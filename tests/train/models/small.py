@@ -23,6 +23,14 @@ def with_documents(batch):
     return batch | {"sequence_id": torch.arange(length) // (5 + 4 * torch.arange(samples)[:, None])}
 
 
+def each_alone(logits_of, batch):
+    """The batch's logits, from one call for each document."""
+    rows = []
+    for ids, documents in zip(batch["input_ids"], batch["sequence_id"], strict=True):
+        rows.append(torch.cat([logits_of(ids[documents == number][None])[0] for number in documents.unique()]))
+    return torch.stack(rows)
+
+
 def gradients(model, loss):
     model.zero_grad()
     loss.backward()

@@ -1,5 +1,6 @@
 """MPT on each attention kernel: on a GPU the real one, elsewhere a statement of what it promises."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -11,12 +12,11 @@ from torch.utils.checkpoint import checkpoint
 from composer_ext.core.recompute.keep import is_kept
 from composer_ext.train.config.model import MPTConfig
 from composer_ext.train.models import attention, flash
-from composer_ext.train.models import mpt as mpt_module
 from composer_ext.train.models.attention import AttentionInputs, kernel_for
 from composer_ext.train.models.attention_choice import attention_variants
 from composer_ext.train.models.block import Attention
 from composer_ext.train.models.positions import rotary_tables, rotate
-from tests.train.models.kernels import FLASH_ATTN, as_on_a_gpu, on_machine
+from tests.train.models.kernels import FLASH_ATTN, H100, as_on_a_gpu, on_machine
 from tests.train.models.small import GROUPED, SIZES, gradients, mpt, tokens, with_documents
 
 CASES = {
@@ -24,6 +24,8 @@ CASES = {
     "grouped, rotary": GROUPED | {"rope": True, "qk_ln": True, "softmax_scale": 0.9},
     "alibi, documents": {"alibi": True, "alibi_bias_max": 3, "attn_uses_sequence_id": True},
     "grouped, documents": GROUPED | {"attn_uses_sequence_id": True, "fused_qkv": False},
+    "grouped, window": GROUPED | {"sliding_window_size": 2},
+    "window, documents": {"sliding_window_size": 2, "attn_uses_sequence_id": True},
     "window, cap": {"sliding_window_size": 1, "attn_logit_softcapping": 0.5},
 }
 
@@ -39,13 +41,14 @@ def flat_gradients(model, device="cpu"):
         *(("flash", "FA2", case) for case in CASES),
         *((asked, kernel, "grouped, rotary") for asked, kernel in [("auto", "cudnn"), ("torch", "grouped_sdpa")]),
         ("cudnn", "cudnn", "plain"),
+        *(("auto", "varlen", case) for case in ("grouped, documents", "grouped, window", "window, documents")),
     ],
 )
 def test_each_kernel_is_asked_for_what_plain_sdpa_computes(asked, kernel, case, monkeypatch):
-    on_machine(monkeypatch)
+    on_machine(monkeypatch, H100 if kernel == "FA2" else replace(H100, flash=None))
     model = mpt(attn_config=CASES[case] | {"attn_impl": asked})
     expected = flat_gradients(model)  # On a CPU, whatever was chosen.
-    with as_on_a_gpu(monkeypatch, mpt_module) as ran:
+    with as_on_a_gpu(monkeypatch) as ran:
         actual = flat_gradients(model)
     assert ran == {kernel}
     assert (actual - expected).norm() / expected.norm() < 0.04

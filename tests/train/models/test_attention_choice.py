@@ -36,6 +36,10 @@ BOTH_LATER = replace(H100, later_flash=("FA3", "FA4"))
         ("auto", {"dropout": True}, BOTH_LATER, "FA2"),
         ("auto", {"dropout": True}, replace(H100, flash=None), "grouped_sdpa"),
         ("auto", {"dropout": True, "softcap": True}, H100, "sdpa"),
+        ("auto", {"documents": True}, BOTH_LATER, "FA3"),
+        ("auto", {"documents": True}, H100, "FA2"),
+        ("auto", {"window": True}, replace(H100, flash=None), "varlen"),
+        ("auto", {"documents": True}, Machine(7), "sdpa"),
         ("flash", {}, BOTH_LATER, "FA2"),
         ("flash", {}, replace(H100, flash=None), "cudnn"),
         ("cudnn", {}, BOTH_LATER, "cudnn"),
@@ -50,7 +54,10 @@ def test_the_choice(asked, needs, machine, kernel):
 def test_no_setting_gives_a_kernel_that_would_drop_part_of_the_mask(extra):
     for asked, generation, flash in product(("auto", "cudnn", "flash", "torch"), (8, 9, 10), (None, "2.8.3")):
         choice = choose(asked, replace(PLAIN, **{extra: True}), replace(BOTH_LATER, generation=generation, flash=flash))
-        assert choice.kernel == ("FA2" if flash and asked != "torch" else "sdpa")
+        able = ["FA4", "FA3", "FA2", "varlen"] if extra in ("window", "documents") else ["FA2"]
+        if asked == "torch" or not (flash or "varlen" in able):
+            able = ["sdpa"]
+        assert choice.kernel in able
 
 
 def test_the_table_names_the_kernel_and_what_kept_a_faster_one_out():
