@@ -22,10 +22,18 @@ from composer_ext.parallel.shard import shard
 from composer_ext.parallel.units import choose_units
 
 
+class Planned(Protocol):
+    @property
+    def reduces_early(self) -> bool: ...
+
+
 class Transforms(Protocol):
     """`FP8Checkpointing`, whose options are final only after its INIT."""
 
     options: Options
+
+    @property
+    def budget(self) -> Planned | None: ...
 
 
 @dataclass
@@ -67,13 +75,13 @@ class Sharding(Callback):
         options = self._transforms.options if self._transforms else None
         for message in settings.ignored():
             warn(message, id="key-unused")
-        copies, shards = self._ranks.replicas, self._ranks.shards
+        replicas, shards = self._ranks.replicas, self._ranks.shards
         blocks = find_blocks(model, options.blocks if options else None)
         units, keep_gathered = choose_units(model, blocks, options, settings)
         on_gpu = state.device.name == "gpu"
         device_type = "cuda" if on_gpu else "cpu"
         dtypes = settings.dtypes(state.precision.value, self._microbatches) if on_gpu else ("fp32", "fp32")
-        mesh = build_mesh(device_type, copies, shards)
+        mesh = build_mesh(device_type, replicas, shards)
 
         with sync_optimizer_and_model_params(state.optimizers[0], model):
             if options and options.fp8.all_gather:
@@ -91,7 +99,7 @@ class Sharding(Callback):
             sharded_ckpt_prefix_dir=settings.sharded_ckpt_prefix_dir,
             load_planner=self._load_planner,
         )
-        self._report((copies, shards), [*units], len(keep_gathered), dtypes, on_gpu)
+        self._report((replicas, shards), [*units], len(keep_gathered), dtypes, on_gpu)
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
         self._samples_left = _samples(state.batch)
@@ -100,9 +108,9 @@ class Sharding(Callback):
     def before_backward(self, state: State, logger: Logger) -> None:
         # No event says which microbatch is the last, and a short batch has fewer of them.
         self._samples_left -= _samples(state.batch)
-        if not self._settings.reduce_every_microbatch:
-            for unit in self._units:
-                unit.set_requires_gradient_sync(self._samples_left <= 0, recurse=False)
+        reduces = self._samples_left <= 0 or self._reduces_every_microbatch
+        for unit in self._units:
+            unit.set_requires_gradient_sync(reduces, recurse=False)
 
     def eval_start(self, state: State, logger: Logger) -> None:
         self._prepare_weights()
@@ -112,6 +120,12 @@ class Sharding(Callback):
         for unit in self._units:
             unit.reshard()
 
+    @property
+    def _reduces_every_microbatch(self) -> bool:
+        """As the YAML says, or else the memory plan, which a checkpoint's plan may replace."""
+        budget = self._transforms.budget if self._transforms else None
+        return self._settings.reduce_every_microbatch or (budget is not None and budget.reduces_early)
+
     def _prepare_weights(self) -> None:
         if self._update_fp8_scales:
             self._update_fp8_scales()
@@ -120,14 +134,18 @@ class Sharding(Callback):
         self, degrees: tuple[int, int], units: list[str], kept: int, dtypes: tuple[str, str], on_gpu: bool
     ) -> None:
         settings = self._settings
-        when = "every microbatch" if settings.reduce_every_microbatch else "once a step"
-        if self._microbatches > 1 and not settings.reduce_every_microbatch:
+        when = "every microbatch" if self._reduces_every_microbatch else "once a step"
+        if self._microbatches > 1 and not self._reduces_every_microbatch:
             when += "; each rank holds them whole until then (reduce_every_microbatch: true frees that memory)"
-        gathered = dtypes[0] + (", FP8 layers in FP8" if self._update_fp8_scales else "")
+        gathered = dtypes[0]
+        if self._update_fp8_scales:
+            gathered += ", FP8 layers in FP8"
+        if not on_gpu:
+            gathered += "; mixed_precision does not apply on a CPU"
         rows = [
-            ("Strategy", f"{settings.sharding_strategy}: {degrees[0]} × {degrees[1]} ranks (copies × shards)"),
+            ("Strategy", f"{settings.sharding_strategy}: {degrees[0]} × {degrees[1]} ranks (replicas × shards)"),
             ("Units", f"the root and {len(units)} more, of which {len(units) - kept} reshard after forward"),
-            ("Weights", f"gathered in {gathered}" + ("" if on_gpu else "; mixed_precision does not apply on a CPU")),
+            ("Weights", f"gathered in {gathered}"),
             ("Gradients", f"reduced in {dtypes[1]}, {when}"),
             *(("Unit", name) for name in units if settings.verbose),
         ]

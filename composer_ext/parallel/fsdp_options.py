@@ -59,15 +59,15 @@ class FSDPSettings(Section):
     sharding_strategy: Annotated[Strategy, any_case(*get_args(Strategy))] = "FULL_SHARD"
     """What is sharded, and over which ranks."""
     data_parallel_shard_degree: Annotated[int, BeforeValidator(lambda value: -1 if value is None else value)] = -1
-    """Ranks that share one copy of the model. -1 is all that remain, or one node's for a hybrid strategy."""
+    """Ranks that share one replica of the model. -1 is all that remain, or one node's for a hybrid strategy."""
     data_parallel_replicate_degree: PositiveInt | None = None
-    """Copies of the model; as many as the world size allows when null."""
+    """Replicas of the model; as many as the world size allows when null."""
     mixed_precision: Annotated[
         Literal["DEFAULT", "PURE", "FULL"] | MixedPrecision, BeforeValidator(_mixed_precision)
     ] = "DEFAULT"
     """DEFAULT gathers weights in `precision`'s dtype, PURE also reduces gradients in it, FULL does both in fp32."""
     reduce_every_microbatch: bool = False
-    """Reduce gradients after each microbatch, not only the last: more traffic, but no rank holds whole gradients."""
+    """Reduce gradients after each microbatch, so that no rank holds them whole. Unless given, a `budget` chooses."""
     state_dict_type: Annotated[Literal["full", "sharded"], any_case("full", "sharded")] = "full"
     """Checkpoints are one file from rank 0, or a folder with a file from each rank."""
     sharded_ckpt_prefix_dir: str = "ep{epoch}-ba{batch}"
@@ -117,25 +117,25 @@ class FSDPSettings(Section):
         return world_size > 1 or self.state_dict_type == "sharded"
 
     def degrees(self, world_size: int, ranks_per_node: int) -> tuple[int, int]:
-        """How many copies of the model there are, and how many ranks share each."""
-        copies, shards = self.data_parallel_replicate_degree, self.data_parallel_shard_degree
+        """How many replicas of the model there are, and how many ranks share each."""
+        replicas, shards = self.data_parallel_replicate_degree, self.data_parallel_shard_degree
         if world_size == 1:
             return 1, 1
         if self.sharding_strategy == "NO_SHARD":
             shards = 1
-        elif shards == -1 and copies is None:
+        elif shards == -1 and replicas is None:
             shards = min(ranks_per_node, world_size) if "HYBRID" in self.sharding_strategy else world_size
-        elif shards == -1 and copies:
-            shards = max(world_size // copies, 1)
-        copies = copies or max(world_size // shards, 1)
-        if copies * shards != world_size:
+        elif shards == -1 and replicas:
+            shards = max(world_size // replicas, 1)
+        replicas = replicas or max(world_size // shards, 1)
+        if replicas * shards != world_size:
             raise ComposerExtError(
                 f"fsdp_config does not fit {world_size} ranks.",
-                f"It asks for {copies} × {shards}: copies of the model × ranks that share each copy.",
+                f"It asks for {replicas} × {shards}: replicas of the model × ranks that share each replica.",
                 "Make data_parallel_replicate_degree × data_parallel_shard_degree the world size, or remove them.",
                 id="fsdp-degrees",
             )
-        return copies, shards
+        return replicas, shards
 
     def dtypes(self, precision: str, microbatches: int) -> tuple[DtypeName, DtypeName]:
         """What weights are gathered in and gradients are reduced in, with so many microbatches a step."""
