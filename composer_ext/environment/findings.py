@@ -54,6 +54,8 @@ IDS = {
     "torch-checkpoint": "Without `fp8_ckpt`, torch's checkpoint would recompute TE layers.",
     "te-extra-state": "Without `fp8_ckpt`, a sharded checkpoint of TE layers can't be resumed.",
     "batch-size": "The batch sizes do not divide among the ranks.",
+    "weight-decay": "A decoupled optimizer's `weight_decay` looks meant for torch's AdamW, and is far too large.",
+    "muon-missing": "The optimizer is muon, and this torch has none.",
     "data-path": "A dataset's path does not exist.",
     "load-path": "The checkpoint to load does not exist.",
     "save-path": "The save folder can't be written, or holds another run's checkpoints.",

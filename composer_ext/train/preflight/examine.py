@@ -17,6 +17,7 @@ from composer_ext.train.config.model import MPTConfig
 from composer_ext.train.config.run import RunConfig
 from composer_ext.train.config.size_limits import MAX_LAYERS
 from composer_ext.train.preflight.hub import hf_settings
+from composer_ext.train.preflight.optimizer import optimizer_findings
 from composer_ext.train.preflight.paths import path_faults
 from composer_ext.train.preflight.startup import Startup
 
@@ -35,6 +36,7 @@ def examine_config(config: RunConfig, facts: Facts, waive: Collection[str], star
         if startup and job.layers is None and job.abilities.is_fp8:
             findings.append(_shapes_unknown(startup))
     findings += [Finding("config", "warning", message) for message in _ignored(config)]
+    findings += optimizer_findings(config.optimizer, facts)
     # Composer imports TE whether or not the run uses it.
     verdict = examine(replace(with_startup(facts, startup), path_faults=path_faults(config)), job, waive, also=[TE])
     return replace(verdict, findings=presented([*findings, *verdict.findings], waive))
