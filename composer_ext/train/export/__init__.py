@@ -1,0 +1,1 @@
+"""A checkpoint, or the model in training, becomes a folder that plain transformers loads."""

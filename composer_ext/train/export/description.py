@@ -1,0 +1,117 @@
+"""All that an export needs besides the weights. Nothing here needs transformers.
+
+In a checkpoint it is one tensor of bytes: a zip of the files, and of `description.json` with the other fields.
+Composer never loads what is under `integrations`, so a run resumes with or without it.
+"""
+
+import io
+import json
+import re
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
+
+import torch
+from torch import Tensor
+
+from composer_ext.core.validation import validate
+from composer_ext.errors import ComposerExtError
+from composer_ext.train.config.model import HFConfig, MPTConfig
+from composer_ext.train.config.run import RunConfig
+from composer_ext.train.data.tokenizer import Tokenizer
+from composer_ext.train.export.lora import Adapters, adapters_of
+from composer_ext.train.export.tokenizer import save_tokenizer
+
+VERSION = 1
+KEY = "state.integrations.composer_ext"
+_FIELDS = "description.json"
+# A checkpoint can't name a file outside the folder, nor one that holds code or weights.
+_FILE_NAME = re.compile(r"(\w+/)?\w[\w.-]*(?<!\.py)(?<!\.bin)(?<!\.safetensors)")
+
+
+@dataclass(frozen=True)
+class Description:
+    files: dict[str, bytes]
+    """The tokenizer's, generation_config.json and, for a Hugging Face model, config.json."""
+    mpt: MPTConfig | None = None
+    adapters: Adapters | None = None
+    trusted: HFConfig | None = None
+    """The YAML's `model`, if that allows its repository's code to run. It is never stored."""
+
+    def packed(self) -> Tensor:
+        fields = {
+            "version": VERSION,
+            "mpt": self.mpt and self.mpt.model_dump(mode="json", exclude_defaults=True),
+            "adapters": self.adapters and vars(self.adapters),
+        }
+        buffer = io.BytesIO()
+        with ZipFile(buffer, "w") as archive:
+            for name, content in {**self.files, _FIELDS: json.dumps(fields).encode()}.items():
+                archive.writestr(ZipInfo(name), content, ZIP_DEFLATED, compresslevel=1)
+        return torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
+
+    @classmethod
+    def unpacked(cls, packed: Tensor) -> "Description":
+        with ZipFile(io.BytesIO(packed.numpy().tobytes())) as archive:
+            files = {name: archive.read(name) for name in archive.namelist() if _FILE_NAME.fullmatch(name)}
+        fields = json.loads(files.pop(_FIELDS))
+        if fields["version"] > VERSION:
+            raise ComposerExtError(
+                "The checkpoint was saved by a newer composer-ext.",
+                f"Its description has version {fields['version']}, and this release reads up to {VERSION}.",
+                "Upgrade composer-ext, or give the run's YAML with --yaml.",
+                id="newer-format",
+            )
+        mpt = None if fields["mpt"] is None else validate(MPTConfig, fields["mpt"])
+        return cls(files, mpt, fields["adapters"] and Adapters(**fields["adapters"]))
+
+
+def describe(config: RunConfig, model: Any, tokenizer: Tokenizer) -> Description:
+    """`model` is as `build_model` left it, on `meta` or not."""
+    settings = config.model
+    files = files_from(partial(save_tokenizer, tokenizer))
+    files["generation_config.json"] = as_json(_generation_settings(settings, model, tokenizer))
+    if isinstance(settings, MPTConfig):
+        return Description(files, mpt=settings)
+    files["config.json"] = model.config.to_json_string().encode()
+    adapters = adapters_of(config, model) if settings.has_lora else None
+    return Description(files, adapters=adapters, trusted=settings if settings.trust_remote_code else None)
+
+
+def files_from(save: Callable[[Path], object]) -> dict[str, bytes]:
+    """What `save` writes into a folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        save(Path(folder))
+        return {str(it.relative_to(folder)): it.read_bytes() for it in sorted(Path(folder).rglob("*")) if it.is_file()}
+
+
+def as_json(content: Mapping[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2, sort_keys=True) + "\n").encode()
+
+
+def _generation_settings(settings: MPTConfig | HFConfig, model: Any, tokenizer: Tokenizer) -> dict[str, Any]:
+    """A pretrained model's own, which also stop at the token that ended each text in training."""
+    generation = {"bos_token_id": next(iter(tokenizer.opening), None)}
+    if isinstance(settings, HFConfig) and settings.pretrained:
+        from transformers import GenerationConfig
+
+        from composer_ext.train.models.hf_config import location
+
+        own = model.model.generation_config or GenerationConfig()
+        with suppress(OSError):  # Many models have no such file.
+            own = GenerationConfig.from_pretrained(location(settings), token=settings.use_auth_token or None)
+        generation = own.to_diff_dict()
+        for key in ("use_cache", "_from_model_config"):  # Training turns the cache off.
+            generation.pop(key, None)
+    listed: Any = generation.get("eos_token_id")
+    ends = [
+        it for it in (*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id) if it is not None
+    ]
+    ends = list(dict.fromkeys(ends))
+    ids = {"eos_token_id": ends if len(ends) > 1 else next(iter(ends), None)}
+    return {key: value for key, value in (generation | ids).items() if value is not None}

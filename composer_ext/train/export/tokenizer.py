@@ -1,0 +1,36 @@
+"""A run's tokenizer, as the files that transformers loads."""
+
+import json
+from pathlib import Path
+
+import tokenizers
+
+from composer_ext.train.data.tokenizer import HuggingFaceTokenizer, Tokenizer
+
+
+def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    if tokenizer.pretrained is not None:
+        tokenizer.pretrained.save_pretrained(folder)
+        return
+    backend = tokenizer.backend if isinstance(tokenizer, HuggingFaceTokenizer) else _one_token_a_byte()
+    backend.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": None if tokenizer.eos_token_id is None else backend.id_to_token(tokenizer.eos_token_id),
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def _one_token_a_byte() -> tokenizers.Tokenizer:
+    """A byte-level BPE with no merges. It writes a visible byte as itself, and the others as U+0100 and on."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    substitutes = (character for character in alphabet if ord(character) > 255)
+    tokens = [chr(byte) if chr(byte) in alphabet else next(substitutes) for byte in range(256)]
+    tokens[0] = "\0"  # The end of a document. Its substitute, as a special token, would match a letter in the text.
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({token: byte for byte, token in enumerate(tokens)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["\0"])
+    return backend
