@@ -65,3 +65,23 @@ def mixture(family, seed=0, **keys):
 
 def token_ids(rows=2, length=16, seed=1):
     return torch.randint(3, VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+def gradients(model, run=lambda loss: loss().backward()):
+    """Of one batch, with its loss among them. An idle expert's are zeros, where transformers 4 leaves none."""
+    losses = []
+
+    def loss():
+        losses.append(model(input_ids=token_ids(), labels=token_ids()).loss)
+        return losses[-1]
+
+    torch.manual_seed(2)
+    run(loss)
+    found = {name: torch.zeros_like(it) if it.grad is None else it.grad for name, it in model.named_parameters()}
+    return found | {"loss": losses[-1].detach()}
+
+
+def worst_gap(actual, expected):
+    """The largest relative error of any gradient that is not tiny beside the others."""
+    largest = max(tensor.norm() for name, tensor in expected.items() if name != "loss")
+    return max((actual[name] - tensor).norm() / max(tensor.norm(), largest / 100) for name, tensor in expected.items())

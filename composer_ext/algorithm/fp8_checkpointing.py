@@ -223,7 +223,7 @@ class FP8Checkpointing(Algorithm):
             return {"backend": "none"}
         keys = {"backend", "recipe", "start", "stop", "cache_weights", "all_gather"}
         return fp8.model_dump(include=keys) | {
-            "layers": sorted(self.applied.layers),
+            "layers": sorted(self.applied.conversion.names_in_fp8()),
             "fused": len(self.applied.fusions.layers()),
         }
 

@@ -1,7 +1,7 @@
 """torch.compile's errors and settings, which have no public names. An unknown setting raises when it is applied."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ __all__ = [
     "activation_budget",
     "eager_random_numbers",
     "graph_limit",
+    "side_effects_in_checkpoints",
     "with_eager_rounding",
 ]
 
@@ -61,6 +62,13 @@ class _RoundEverywhere(CustomGraphPass):
 def graph_limit(graphs: int) -> AbstractContextManager[Any]:
     """A context in which one more graph of a function raises `TooManyGraphs`, where Dynamo would run it eagerly."""
     return dynamo.patch(recompile_limit=graphs, fail_on_recompile_limit_hit=True)  # type: ignore[attr-defined]
+
+
+def side_effects_in_checkpoints() -> AbstractContextManager[Any]:
+    """A context in which a traced checkpoint may append to a list. Before torch 2.10 that is a graph break."""
+    if torch.__version__ < (2, 10):  # type: ignore[operator]
+        return nullcontext()
+    return dynamo.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)  # type: ignore[attr-defined]
 
 
 def activation_budget(share: float) -> AbstractContextManager[Any]:

@@ -14,7 +14,10 @@ _ATTENTION = (
     r"aten\._scaled_dot_product_\w+_attention(_for_cpu)?|torch_attn\._varlen_attn"
     r"|flash_attn\w*\._flash_attn_(varlen_)?forward"
 )
-_MATMUL = r"aten\.(mm|addmm|bmm|baddbmm|_scaled_mm|_scaled_mm_v2|_grouped_mm|_scaled_grouped_mm|_scaled_grouped_mm_v2)"
+_MATMUL = (
+    r"aten\.(mm|addmm|bmm|baddbmm|_scaled_mm|_scaled_mm_v2|_grouped_mm|_scaled_grouped_mm|_scaled_grouped_mm_v2)"
+    r"|composer_ext\.(scaled_)?grouped_mm"
+)
 
 
 def is_attention(operation: Any) -> bool:

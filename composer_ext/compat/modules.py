@@ -1,5 +1,6 @@
 """The private names of `nn.Module`."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,13 @@ MACHINERY = frozenset(vars(nn.Module())) - {"training"} | {"forward", "_compiled
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The very dicts that hold the module's own parameters and buffers."""
     return module._parameters, module._buffers
+
+
+def shallow_copy(module: nn.Module) -> nn.Module:
+    """A module whose parameters and children can be replaced without touching the original's."""
+    other = copy.copy(module)
+    vars(other).update(_parameters=dict(module._parameters), _modules=dict(module._modules))
+    return other
 
 
 @contextmanager

@@ -18,6 +18,8 @@ MLP_RECOMPUTES_ITSELF = "checkpoint" in inspect.signature(te.LayerNormMLP.__init
 RECOMPUTES_IN_AUTOCAST = RELEASE.major > 1
 # LayerNormMLP has gradient scales for two matmuls. TE 1.x numbers them in the order of backward.
 GRADIENT_SCALES_REVERSED = RELEASE.major == 1
+# Before 2.3, GroupedLinear has only the delayed recipe.
+GROUPS_WITH_CURRENT_SCALES = Version("2.3") <= RELEASE
 
 _QUEUE_POSITION = "global_fp8_buffer_pos_fwd_recompute"
 _SET_ASIDE = "updated_scale_fwd"
@@ -58,6 +60,11 @@ def set_requantizes(layer: Any, value: bool) -> None:
     if _KNOWS_FSDP2:
         vars(layer)["_is_fsdp2"] = value
         assert layer.is_fsdp2 == value
+
+
+def reads_sizes_on_device(grouped: Any) -> bool:
+    """Whether a GroupedLinear uses cuBLAS's grouped kernel, as NVTE_GROUPED_LINEAR_USE_FUSED_GROUPED_GEMM asks."""
+    return (Version("2.19") <= RELEASE or hasattr(grouped, "use_grouped_tensor")) and grouped.use_grouped_tensor
 
 
 def use_cublas_gelu(layer: Any) -> None:

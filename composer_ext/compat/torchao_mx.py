@@ -10,9 +10,15 @@ ROUND_UP = ScaleCalculationMode.RCEIL
 _EXPONENT_BIAS = 127
 
 
-def rounded_to_mx(matrix: Tensor) -> Tensor:
-    """The values that MXFP8 holds for `matrix`, in blocks along its rows. bf16 holds them exactly."""
+def cast_to_mx(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The elements, and a biased exponent for each block along the last axis."""
     # Given bf16, torchao 0.11 would also work out the scale in bf16, and at times round it down.
     exponents, elements = to_mx(matrix.float().contiguous(), ELEMENT, BLOCK, ROUND_UP)
-    scales = torch.exp2(exponents.view(torch.uint8).float() - _EXPONENT_BIAS)
+    return elements.reshape(matrix.shape), exponents.view(torch.uint8).reshape(*matrix.shape[:-1], -1)
+
+
+def rounded_to_mx(matrix: Tensor) -> Tensor:
+    """The values that MXFP8 holds for `matrix`, in blocks along its rows. bf16 holds them exactly."""
+    elements, exponents = cast_to_mx(matrix)
+    scales = torch.exp2(exponents.float() - _EXPONENT_BIAS)
     return (elements.float().reshape(-1, BLOCK) * scales.reshape(-1, 1)).reshape(matrix.shape).to(matrix.dtype)

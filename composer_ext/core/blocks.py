@@ -7,7 +7,7 @@ from torch import nn
 
 from composer_ext.errors import ComposerExtError, did_you_mean
 
-_PART_PATTERNS = {"attn": r"attn|attention", "ffn": r"ffn|mlp|feed_?forward"}
+_PART_PATTERNS = {"attn": r"attn|attention", "ffn": r"ffn|mlp|feed_?forward|moe(block)?\b"}
 
 
 def find_blocks(model: nn.Module, class_name: str | None = None) -> dict[str, nn.Module]:

@@ -29,13 +29,15 @@ def summary_rows(
         if fp8.start != "0ba" or fp8.stop:
             rows["FP8 is on"] = f"from {fp8.start} to {fp8.stop or 'the end'}"
         label = "TE layers, taken as they are" if conversion.native else "Layers converted"
-        rows[label] = _layers(conversion.layers, blocks)
+        rows[label] = _layers(conversion.names_in_fp8(), blocks)
         by_reason = defaultdict(list)
         for name, reason in conversion.skipped.items():
             by_reason[reason].append(name)
         lines = [f"{_layers(names, blocks)}: {reason}" for reason, names in by_reason.items()]
         rows["Layers skipped"] = "\n".join(lines) or "none"
         rows["Weights in FP8"] = f"{conversion.share_in_fp8:.1%} of those in the blocks' matrices"
+    if conversion.mixtures:
+        rows["Experts"] = _experts(conversion)
     if fp8.abilities.fuses:
         rows |= _fusions(fusions, len(blocks)) if fp8.fuses else {"Fused": "no"}
     rows["Blocks checkpointed"] = _regions(regions, blocks)
@@ -55,6 +57,20 @@ def summary_rows(
             f"; those not checkpointed keep {checkpoint.activation_memory_budget:.0%} of their activations"
         )
     return rows
+
+
+def _experts(conversion: Conversion) -> str:
+    kinds: Counter[str] = Counter()
+    for mixture in conversion.mixtures.values():
+        name = next(iter(mixture.experts))
+        if name in conversion.ungrouped:
+            how = f"not grouped, because {conversion.ungrouped[name]}"
+        elif recipe := conversion.experts[name].matmul.recipe:
+            how = f"grouped matmuls in FP8, {recipe}"
+        else:
+            how = "grouped matmuls without FP8"
+        kinds[f"{mixture.top_k or 'some'} of {mixture.count} for each token; {how}"] += 1
+    return "\n".join(f"in {count} layers, {kind}" for kind, count in kinds.items())
 
 
 def _fusions(fusions: Fusions, block_count: int) -> dict[str, str]:

@@ -9,12 +9,15 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from composer_ext.core.blocks import find_blocks
+from composer_ext.core.experts import Mixture
 from composer_ext.core.fp8.backend import Backend, Switch
 from composer_ext.core.fp8.convert import Conversion, choose_layers, convert, load_backend
 from composer_ext.core.fusion.compare import reject_what_differs
 from composer_ext.core.fusion.match import match_blocks
 from composer_ext.core.fusion.route import Fusions
 from composer_ext.core.fusion.spec import Match
+from composer_ext.core.grouped.layer import GroupedExperts
+from composer_ext.core.grouped.match import report_bypassed
 from composer_ext.core.options import Options
 from composer_ext.core.recompute.guard import Guard
 from composer_ext.core.recompute.other_libraries import refuse_other_checkpoints, take_over_gradient_checkpointing
@@ -106,6 +109,7 @@ class Applied:
             backend.abilities.traceable,
             options.compile_keywords,
             self.guard,
+            has_experts=bool(self.mixtures),
         )
         self.router.route(self.model, list(self.blocks.values()), self.regions)
         for group in self.fusions:
@@ -114,6 +118,14 @@ class Applied:
     @property
     def layers(self) -> dict[str, nn.Module]:
         return self.conversion.layers
+
+    @property
+    def mixtures(self) -> dict[str, Mixture]:
+        return self.conversion.mixtures
+
+    @property
+    def experts(self) -> dict[str, GroupedExperts]:
+        return self.conversion.experts
 
     @property
     def switch(self) -> Switch:
@@ -158,6 +170,11 @@ class Applied:
                 "List fp8_ckpt after that algorithm, or leave those modules out of `checkpoint.targets`.",
                 id="modules-replaced",
             )
+        for mixture in self.mixtures.values():
+            for name in mixture.experts.keys() & self.experts.keys():
+                report_bypassed(name, mixture.experts[name])
+        if any(experts.matmul.is_fp8 for experts in self.experts.values()):
+            self.backend.grouped_matmul().check_kernels(next(self.model.parameters()).device)
         self.fusions.check()
         if self.options.fp8.fuse is True and self.options.fp8.fuses and not self.fusions.fused():
             raise ComposerExtError(

@@ -194,3 +194,19 @@ def _add_activation(name):
 
 for _name in elementwise.ACTIVATIONS:
     _add_activation(_name)
+
+
+@kernel
+def split_quantize(x, sizes, quantizers, **_):
+    return [quantize(part, quantizer) for part, quantizer in zip(x.split(sizes), quantizers, strict=True)]
+
+
+@kernel
+def te_general_grouped_gemm(A, trans_a, B, trans_b, out, out_dtype, sizes, bias, bias_dtype, single_output, *rest):
+    _gelu_in, grad, workspaces, workspace_size, accumulate, split_accumulator, _sm_margin = rest
+    assert not any(it.numel() for it in bias), "the TE harness has no grouped matmul with a bias"
+    outputs = out[0].split(sizes) if single_output else out
+    for a, b, output in zip(A, B, outputs, strict=True):
+        settings = workspaces[0], workspace_size, accumulate, split_accumulator
+        generic_gemm(a, trans_a, b, trans_b, output, None, out_dtype, None, bias_dtype, False, None, grad, *settings)
+    return bias

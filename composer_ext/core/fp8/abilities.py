@@ -5,12 +5,13 @@ from typing import Literal, get_args
 
 Recipe = Literal["tensorwise", "delayed", "blockwise", "mxfp8", "rowwise"]
 
-_TILES = {"blockwise": 128, "mxfp8": 32}
+# How many values share a scale, in the recipes that scale block by block.
+BLOCK_SIZES = {"blockwise": 128, "mxfp8": 32}
 
 
 def alignment(recipe: str) -> int:
     """What a layer's two widths and its token count must be multiples of."""
-    return _TILES.get(recipe, 16)
+    return BLOCK_SIZES.get(recipe, 16)
 
 
 @dataclass(frozen=True)

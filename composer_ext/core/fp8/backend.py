@@ -10,6 +10,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from composer_ext.core.fusion.spec import Fusion
+from composer_ext.core.grouped.matmul import GroupedMatmul
 from composer_ext.core.options import Options
 
 Role = Literal["input", "weight", "gradient"]
@@ -63,6 +64,10 @@ class Backend:
     def convert(self, layer: nn.Linear) -> nn.Module:
         """An FP8 layer that holds the very same Parameters."""
         return layer
+
+    def grouped_matmul(self) -> GroupedMatmul:
+        """What a layer's experts run through. This one has no FP8."""
+        return GroupedMatmul()
 
     def reason_not_to_fuse(self) -> str:
         """For a backend that `fuses`, what rules that out in this run."""

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from composer_ext.core.fp8.abilities import BLOCK_SIZES
 from composer_ext.core.fp8.backend import Backend, Role
 
 ROLES: tuple[Role, ...] = get_args(Role)
-_VALUES_A_SCALE = {"blockwise": 128, "mxfp8": 32}
 
 
 @torch.no_grad()
@@ -24,7 +24,7 @@ def count_lost(
     sizes = values.detach().reshape(-1, values.shape[-1]).abs().float()
     if recipe == "blockwise" and is_weight:  # A weight has one scale for each square tile.
         sizes = sizes.unflatten(0, (-1, 128)).unflatten(2, (-1, 128)).transpose(1, 2).reshape(-1, 128 * 128)
-    elif group := _VALUES_A_SCALE.get(recipe):
+    elif group := BLOCK_SIZES.get(recipe):
         sizes = F.pad(sizes, (0, -sizes.shape[1] % group)).reshape(-1, group)
     if stored_scale is not None:
         scale = stored_scale.to(sizes.device)

@@ -19,8 +19,10 @@ from composer_ext.core.fp8.backend import Backend, FusedLayer, Role, Scales
 from composer_ext.core.fp8.padding import call_padded
 from composer_ext.core.fp8.te_delayed import DelayedScaling
 from composer_ext.core.fp8.te_fused import TEFusedLayer
+from composer_ext.core.fp8.te_grouped import TEGroupedMatmul
 from composer_ext.core.fusion.deferred import Deferred
 from composer_ext.core.fusion.spec import Fusion
+from composer_ext.core.grouped.matmul import GroupedMatmul
 from composer_ext.core.options import Options
 from composer_ext.core.recompute.guard import witness
 from composer_ext.errors import ComposerExtError, did_you_mean
@@ -67,6 +69,10 @@ class TEBackend(Backend):
         self.recipe = _recipe(name, precision_config)
         self.delayed = DelayedScaling() if name == "delayed" else None
         self._step = 0
+        self._grouped = GroupedMatmul()
+        if compat.GROUPS_WITH_CURRENT_SCALES:
+            stateless = "tensorwise" if self.delayed else name
+            self._grouped = TEGroupedMatmul(stateless, _recipe(stateless, None), self.runs_in_fp8)
 
     def convert(self, layer: nn.Linear) -> nn.Module:
         has_bias = layer.bias is not None
@@ -85,6 +91,9 @@ class TEBackend(Backend):
 
         converted.run = MethodType(run, converted)
         return converted
+
+    def grouped_matmul(self) -> GroupedMatmul:
+        return self._grouped
 
     def reason_not_to_fuse(self) -> str:
         if compat.overrides_backward(self.recipe):

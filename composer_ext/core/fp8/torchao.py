@@ -23,6 +23,8 @@ from composer_ext.core.autocast import compute_dtype
 from composer_ext.core.fp8.abilities import alignment
 from composer_ext.core.fp8.backend import Backend, Switch
 from composer_ext.core.fp8.padding import call_padded
+from composer_ext.core.fp8.torchao_grouped import TorchaoGroupedMatmul, emulated_rowwise_product, rowwise_product
+from composer_ext.core.grouped.matmul import GroupedMatmul
 from composer_ext.core.options import Options
 from composer_ext.core.recompute.guard import witness
 from composer_ext.errors import ComposerExtError
@@ -76,17 +78,25 @@ class TorchaoBackend(Backend):
         self._from_linear: Callable[[nn.Linear], SwitchedLinear]
         if self.options.recipe == "mxfp8":
             # Only this recipe imports torchao's prototypes.
+            from composer_ext.core.fp8.torchao_grouped_mx import KERNEL_TILE, emulated_mx_product, mx_product
             from composer_ext.core.fp8.torchao_mx import emulated_matmul, kernel_matmul
 
             self._from_linear = partial(MXLinear, matmul=emulated_matmul if emulate else kernel_matmul())
+            tile, kernel = (alignment("mxfp8"), None) if emulate else (KERNEL_TILE, mx_product)
+            self._grouped = TorchaoGroupedMatmul(self.switch, "mxfp8", tile, emulated_mx_product, kernel)
         else:
             config = float8_config(self.options.recipe, emulate, compiled=options.compile_keywords is not None)
             self._from_linear = partial(TorchaoLinear.from_float, config=config)
+            tile, kernel = alignment("rowwise"), None if emulate else rowwise_product
+            self._grouped = TorchaoGroupedMatmul(self.switch, "rowwise", tile, emulated_rowwise_product, kernel)
 
     def convert(self, layer: nn.Linear) -> nn.Module:
         converted = self._from_linear(layer)
         converted.switch, converted.tile = self.switch, alignment(self.options.recipe)
         return converted
+
+    def grouped_matmul(self) -> GroupedMatmul:
+        return self._grouped
 
 
 def gather_in_fp8(model: nn.Module, shards: int) -> Callable[[], None]:

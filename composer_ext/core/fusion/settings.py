@@ -5,11 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_EVERY_MODULE_HAS = frozenset([*vars(nn.Module()), "forward"])
+from composer_ext.compat.modules import MACHINERY
+
+_NO_SETTINGS = MACHINERY | {"training"}
 
 
 def settings_of(module: nn.Module) -> dict[str, Hashable]:
-    return {key: _comparable(value) for key, value in vars(module).items() if key not in _EVERY_MODULE_HAS}
+    return {key: _comparable(value) for key, value in vars(module).items() if key not in _NO_SETTINGS}
 
 
 def changed_setting(module: nn.Module, before: dict[str, Hashable]) -> str | None:
@@ -22,7 +24,7 @@ def changed_setting(module: nn.Module, before: dict[str, Hashable]) -> str | Non
 
 def holds_tensors(module: nn.Module) -> bool:
     """Other than its parameters. Their values may differ from block to block, and change at any time."""
-    own = (value for key, value in vars(module).items() if key not in _EVERY_MODULE_HAS)
+    own = (value for key, value in vars(module).items() if key not in _NO_SETTINGS)
     return any(isinstance(value, Tensor) for value in (*own, *module.buffers(recurse=False)))
 
 

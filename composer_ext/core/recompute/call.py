@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from composer_ext.compat.autograd import closing_failed_checkpoint
+from composer_ext.core.recompute.choices import Choices
 from composer_ext.core.recompute.guard import Comparison
 from composer_ext.core.recompute.keep import Keeper
 from composer_ext.core.recompute.offload import Group
@@ -57,6 +58,7 @@ class Call:
         while history.spent:
             history.spent.pop()._release()
         self._released = False
+        self._choices = Choices()
         self.inputs, self._template = take_tensors(arguments)
         self.snapshot = Snapshot(module, self._template, history.written, learns=comparison is not None)
 
@@ -88,7 +90,8 @@ class Call:
         (args, kwargs), self._arguments = self._arguments, None
         inputs, self.inputs = self.inputs, []
         before = versions(inputs)
-        result = self._run(args, kwargs, self._comparison.forward if self._comparison else None)
+        with self._choices.following(replays=False):
+            result = self._run(args, kwargs, self._comparison.forward if self._comparison else None)
         require_unchanged(inputs, before)
         self.snapshot.finish_forward()
         if self._keeper:
@@ -108,7 +111,7 @@ class Call:
             self.history.spent.add(self)
         args, kwargs = put_tensors(self._template, inputs)
         try:
-            with self.snapshot.put_back():
+            with self.snapshot.put_back(), self._choices.following(replays=True):
                 result = self._run(args, kwargs, self._comparison.recompute if self._comparison else None)
                 return result, self.snapshot.stored_with_graph() if with_stored else []
         finally:

@@ -23,10 +23,12 @@ def is_kept(keep: Keep, operation: Any) -> bool:
 
 
 def traced_contexts(keep: Keep, on_kept: Callable[[], None]) -> Callable[[], Any]:
-    """The `context_fn` by which torch.compile learns what to keep."""
+    """The `context_fn` by which torch.compile learns what to keep. A router's choices always are."""
 
     def policy(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-        if not is_kept(keep, operation):
+        if operation is torch.ops.aten.topk.default:
+            return CheckpointPolicy.MUST_SAVE
+        if keep == "nothing" or not is_kept(keep, operation):
             return CheckpointPolicy.PREFER_RECOMPUTE
         on_kept()
         return CheckpointPolicy.MUST_SAVE

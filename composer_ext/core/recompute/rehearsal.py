@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.overrides import TorchFunctionMode
 
+from composer_ext.compat.collected_outputs import collecting_nothing
 from composer_ext.compat.dispatch import is_attention, unmarked_custom_operation
 from composer_ext.core.recompute.call import Arguments
 from composer_ext.core.recompute.keep import default_generator
@@ -39,7 +40,7 @@ def find_obstacle(
     def rehearse() -> tuple[bool, bool, bool]:
         """Whether it overwrites a tensor, changes other state, and draws random numbers."""
         snapshot = Snapshot(module, template, written=set(), learns=True)
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), snapshot.put_back():
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), snapshot.put_back(), collecting_nothing():
             args, kwargs = put_tensors(template, [tensor.clone() for tensor in inputs])
             try:
                 forward(module, *args, **kwargs)

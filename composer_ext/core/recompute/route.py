@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
+from composer_ext.compat.collected_outputs import returning_collected
 from composer_ext.compat.compiler import GraphBreak
 from composer_ext.compat.other_checkpoints import shares_cache
 from composer_ext.core.options import CheckpointOptions, Keep
@@ -43,6 +44,7 @@ class Router:
     traceable: bool
     compile_keywords: Mapping[str, Any] | None
     guard: Guard
+    has_experts: bool = False
     # While set, compiled blocks run eagerly so that hooks on their layers fire.
     observed: bool = False
     # For each routed module, the `forward` that the instance itself had, if any.
@@ -108,7 +110,9 @@ class Route:
         self._kept_something = False
         # Dynamo can't trace torch's default `context_fn` when it is passed by name.
         contexts: dict[str, Any] = (
-            {"context_fn": traced_contexts(keep, self._note_kept)} if keep and self._keeps else {}
+            {"context_fn": traced_contexts(keep, self._note_kept)}
+            if keep and (self._keeps or router.has_experts)
+            else {}
         )
         traceable = router.traceable and not router.options.reentrant and router.compile_keywords is not None
         self._traces_inner_regions = traceable and has_inner_regions
@@ -149,6 +153,10 @@ class Route:
 
     def _train(self, module: nn.Module, arguments: Arguments) -> Any:
         args, kwargs = arguments
+
+        def call(forward: Callable[..., Any]) -> Any:
+            return forward(module, *args, **kwargs)
+
         if self._compiled is None:
             return self._checkpointed(module, self._forward, arguments)
         router = self._router
@@ -162,11 +170,11 @@ class Route:
         if self._keep is None:
             share = None if self._has_inner_regions else self._router.options.activation_memory_budget
             with self._offloading(module) if self._has_inner_regions else nullcontext(), memory_budget(share):
-                return self._compiled(module, *args, **kwargs)
+                return returning_collected(self._compiled, call)
         if self._compiled_with_checkpoint is not None and not self._router.untraceable_because:
             try:
                 with self._offloading(module):
-                    result = self._compiled_with_checkpoint(module, *args, **kwargs)
+                    result = returning_collected(self._compiled_with_checkpoint, call)
                 self._report_nothing_kept(module)
                 return result
             except GraphBreak as error:
@@ -174,16 +182,18 @@ class Route:
         return self._checkpointed(module, self._compiled, arguments)
 
     def _checkpointed(self, module: nn.Module, forward: Callable[..., Any], arguments: Arguments) -> Any:
-        router, options = self._router, self._router.options
-        compiled = forward is not self._forward
-        if compiled and self._keeps:
+        if forward is not self._forward and self._keeps:
             raise ComposerExtError(
                 f"`keep: {self._keep}` can't be applied inside a compiled {type(module).__name__}.",
-                router.untraceable_because
+                self._router.untraceable_because
                 or "The block does not compile into one graph, as when FSDP units lie inside it.",
                 "Set `checkpoint.keep: nothing`, or `compile: false`.",
                 id="keep-with-graph-break",
             )
+        return returning_collected(forward, lambda collecting: self._in_checkpoint(module, collecting, arguments))
+
+    def _in_checkpoint(self, module: nn.Module, forward: Callable[..., Any], arguments: Arguments) -> Any:
+        router, options = self._router, self._router.options
         keeper = Keeper(self._keep) if self._keep and self._keeps else None
         index = router.block_indices.get(module)
         comparison = Comparison(router.guard, index) if router.guard.armed and index is not None else None

@@ -1,0 +1,167 @@
+"""Mixtures of experts: equal to transformers' without FP8, close to it in FP8, and exact under checkpointing."""
+
+import functools
+import warnings
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from composer_ext.core.experts import find_mixtures, is_list
+from composer_ext.core.transform import transform
+from composer_ext.errors import ComposerExtWarning
+from tests.expect import raises, warns
+from tests.mixtures import FAMILIES, gradients, mixture, token_ids, worst_gap
+from tests.tiny import QUICK_COMPILE, algorithm, assert_identical
+
+IN_LISTS = is_list(mixture("mixtral").get_submodule(next(iter(find_mixtures(mixture("mixtral"))))).experts)
+only_lists = pytest.mark.skipif(not IN_LISTS, reason="this transformers stacks its experts")
+only_stacks = pytest.mark.skipif(IN_LISTS, reason="this transformers keeps its experts in lists")
+
+
+def prepared(model, backend="none", recipe="tensorwise", **settings):
+    return transform(model, algorithm(backend, recipe, **{"targets": "none"} | settings).options)
+
+
+@functools.cache
+def expected(family, **keys):
+    return gradients(mixture(family, **keys))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("keys", [{}, {"experts": 48, "top_k": 1}], ids=["busy", "idle"])
+def test_without_fp8_the_loss_and_gradients_are_transformers(family, keys):
+    applied = prepared(mixture(family, **keys), "emulated")
+    assert applied.experts and not applied.conversion.ungrouped
+    assert list(applied.model.state_dict()) == list(mixture(family, **keys).state_dict())
+    applied.switch.on = False
+    torch.testing.assert_close(gradients(applied.model), expected(family, **keys), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("mixtral", {"router_jitter_noise": 0.2}),
+        ("qwen3_moe", {"norm_topk_prob": False}),
+        ("qwen2_moe", {"shared_expert_intermediate_size": 32, "moe_intermediate_size": 32}),
+        ("phimoe", {}),
+    ],
+)
+def test_other_ways_to_route_give_transformers_result_or_keep_its_loop(family, keys):
+    def build():
+        if family in ("mixtral", "qwen3_moe"):
+            return mixture(family, **keys)
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+        config = transformers.AutoConfig.for_model(family, vocab_size=64, num_hidden_layers=1, **sizes, **keys)
+        torch.manual_seed(0)
+        return transformers.AutoModelForCausalLM.from_config(config).train()
+
+    applied = prepared(build(), targets="all")
+    assert bool(applied.experts) != (family == "phimoe" and IN_LISTS)
+    torch.testing.assert_close(gradients(applied.model), gradients(build()), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("backend", ["none", "emulated"])
+def test_checkpointing_changes_no_bit(family, backend):
+    plain = gradients(prepared(mixture(family), backend).model)
+    for settings in ({}, {"reentrant": True}, {"keep": "matmuls"}, {"reentrant": True, "targets": {"ffn": "all"}}):
+        applied = prepared(mixture(family), backend, **{"targets": "all"} | settings)
+        applied.guard.arm(not settings)
+        assert_identical(gradients(applied.model), plain)
+        assert not applied.guard.mismatches("cpu").any()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("recipe", ["tensorwise", "mxfp8"])
+def test_experts_in_fp8_are_near_fp32_and_eval_has_no_fp8(family, recipe):
+    # Every token goes to every expert, so that rounding can change no choice.
+    exclude = ["self_attn"]
+    applied = prepared(mixture(family, top_k=4), "emulated", recipe, fp8={"exclude": exclude})
+    assert all(experts.matmul.is_fp8 for experts in applied.experts.values())
+    assert 0.005 < worst_gap(gradients(applied.model), expected(family, top_k=4)) < 0.2
+    logits = [model.eval()(token_ids()).logits for model in (applied.model, mixture(family, top_k=4))]
+    torch.testing.assert_close(*logits)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recompute_routes_as_its_forward_did(family, reentrant):
+    """Here it sees the router's weights negated, and by itself would pick the experts that the forward did not."""
+    applied = prepared(mixture(family), targets="all", reentrant=reentrant)
+    routed = []
+    list(applied.experts.values())[-1].observe = lambda stage, rows, output, groups: routed.append(groups.row_of_slot)
+    loss = applied.model(input_ids=token_ids(), labels=token_ids()).loss
+    list(applied.mixtures.values())[-1].router.weight.data.neg_()
+    loss.backward()
+    assert len(routed) >= 3 and torch.equal(routed[0], routed[2])
+
+
+@pytest.mark.parametrize("settings", [{"targets": "all"}, {"targets": "all", "reentrant": True}], ids=str)
+def test_blocks_compile_into_one_graph_with_the_auxiliary_loss(settings):
+    applied = prepared(mixture("qwen3_moe"), "emulated", compile=QUICK_COMPILE | {"fullgraph": True}, **settings)
+    applied.guard.arm()
+    with warnings.catch_warnings(action="error", category=ComposerExtWarning):
+        actual = gradients(applied.model)
+    assert worst_gap(actual, gradients(prepared(mixture("qwen3_moe"), "emulated").model)) < 1e-4
+
+
+def test_excluded_experts_are_grouped_without_fp8():
+    applied = prepared(mixture("qwen3_moe"), "emulated", fp8={"exclude": ["layers.0.mlp.experts"]})
+    assert [experts.matmul.recipe for experts in applied.experts.values()] == ["", "rowwise"]
+    assert applied.conversion.skipped["model.layers.0.mlp.experts"] == "matched by `exclude`"
+
+
+@only_lists
+def test_experts_that_are_partly_excluded_or_hooked_keep_the_models_loop():
+    model, calls = mixture("qwen3_moe"), []
+    model.model.layers[1].mlp.experts[0].register_forward_hook(lambda *_: calls.append(1))
+    applied = prepared(model, "emulated", fp8={"exclude": ["layers.0.*.down_proj"]})
+    gradients(model)
+    assert calls and not applied.experts and "not grouped" in applied.rows()["Experts"]
+    assert sum(".experts." in name for name in applied.layers) == 4 * 2 + 4 * 3
+
+
+@only_lists
+def test_a_later_hook_on_an_expert_is_reported():
+    applied = prepared(mixture("mixtral"))
+    next(iter(applied.mixtures.values())).module.experts[0].register_forward_hook(lambda *_: None)
+    with warns("expert-hooks-skipped"):
+        applied.verify()
+
+
+@only_stacks
+def test_an_implementation_that_the_user_chose_stays_without_fp8_and_the_config_is_untouched():
+    model = mixture("mixtral")
+    model.set_experts_implementation("eager")
+    assert not prepared(model).experts
+    model = mixture("mixtral")
+    before = model.config._experts_implementation
+    assert prepared(model).experts and model.config._experts_implementation == before
+
+
+def test_a_grouped_form_that_differs_is_not_used(monkeypatch):
+    monkeypatch.setattr("composer_ext.core.grouped.layer.GroupedExperts.finish", lambda _, __, rows, ___: rows * 1.01)
+    monkeypatch.setattr("composer_ext.core.grouped.stacks.StackedExperts.finish", lambda _, __, rows, ___: rows * 1.01)
+    applied = prepared(mixture("mixtral"))
+    assert not applied.experts and len(applied.conversion.ungrouped) == 2
+
+
+def test_a_router_stays_out_of_fp8_whatever_it_is_called_unless_included():
+    class Mixture(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up_proj, self.valve = nn.Linear(32, 16), nn.Linear(32, 1)
+            self.pool = nn.ModuleList(nn.ModuleDict({"gate": nn.Linear(32, 32)}) for _ in range(16))
+
+    def chosen(**fp8):
+        model = nn.ModuleList([Mixture(), Mixture()])
+        return prepared(model, "emulated", fp8=fp8).conversion
+
+    conversion = chosen()
+    assert "router" in conversion.skipped["0.up_proj"] and conversion.skipped["0.valve"] == "a gate"
+    assert "0.pool.3.gate" in conversion.layers
+    assert "0.up_proj" in chosen(include=["up_proj"]).layers
+    with raises("include-unused", "valve"):
+        chosen(include=["valve"])

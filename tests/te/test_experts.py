@@ -1,0 +1,53 @@
+"""Experts on TE's GroupedLinear."""
+
+import pytest
+import torch
+
+from composer_ext.compat.te import GROUPS_WITH_CURRENT_SCALES
+from tests.mixtures import AVAILABLE, FAMILIES, gradients, mixture, worst_gap
+from tests.te.conftest import EVERY_RECIPE
+from tests.te.fusing import prepared
+from tests.te_harness import CALLS
+from tests.tiny import assert_identical
+
+grouped = pytest.mark.skipif(not GROUPS_WITH_CURRENT_SCALES, reason="this TE groups only with the delayed recipe")
+WIDE = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
+
+
+def step(applied):
+    return gradients(applied.model, applied.forward_backward)
+
+
+@grouped
+@pytest.mark.parametrize("recipe", EVERY_RECIPE)
+def test_every_recipe_runs_the_experts_in_fp8_near_fp32(recipe):
+    # gpt-oss, where there is one. Every token goes to every expert, so that rounding can change no choice.
+    family, keys = (AVAILABLE[-1] if "gpt_oss" in AVAILABLE else "mixtral"), WIDE | {"experts": 3, "top_k": 3}
+    applied = prepared(mixture(family, **keys), recipe, {"exclude": ["self_attn"]}, targets="none")
+    assert 0.005 < worst_gap(step(applied), gradients(mixture(family, **keys))) < 0.25
+    assert CALLS["te_general_grouped_gemm"] == 2 * 3 and CALLS["fp8_gemm"] == 2 * 3 * 3
+    assert not applied.backend.scales(applied.layers)
+
+
+@grouped
+@pytest.mark.parametrize("family", FAMILIES)
+def test_checkpointing_changes_no_bit_with_idle_experts(family, recipe):
+    def two_steps(**checkpoint):
+        applied = prepared(mixture(family, experts=12, top_k=1), recipe, **checkpoint)
+        applied.guard.arm(not checkpoint)
+        step(applied)
+        assert not applied.guard.mismatches("cpu").any()
+        return step(applied)
+
+    expected = two_steps(targets="none")
+    assert_identical(two_steps(), expected)
+    assert_identical(two_steps(reentrant=True), expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_with_fp8_off_the_loss_and_gradients_are_transformers(family):
+    applied = prepared(mixture(family), "delayed")
+    assert all(experts.matmul.is_fp8 == GROUPS_WITH_CURRENT_SCALES for experts in applied.experts.values())
+    applied.switch.on = False
+    torch.testing.assert_close(step(applied), gradients(mixture(family)), rtol=1e-4, atol=1e-6)
+    assert not CALLS["fp8_gemm"]
