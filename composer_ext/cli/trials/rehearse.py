@@ -5,6 +5,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,16 @@ from torch.distributed.tensor import DTensor
 
 from composer_ext.cli.trials.isolated import failure
 from composer_ext.cli.trials.miniature import FEW_BLOCKS, Sizes, names_a_block
-from composer_ext.cli.trials.sample_data import sampled
+from composer_ext.cli.trials.sample_data import sampled_examples, sampled_text
 from composer_ext.core.fp8.abilities import alignment
 from composer_ext.core.options import Options
 from composer_ext.environment.findings import Finding
 from composer_ext.errors import ComposerExtError, ComposerExtWarning
 from composer_ext.train.build import build_trainer
-from composer_ext.train.config.data import LoaderConfig
+from composer_ext.train.config.data import FINETUNING, STREAMING_KEYS, SourceConfig
 from composer_ext.train.config.load import parse_config
 from composer_ext.train.config.run import RunConfig
+from composer_ext.train.data.tokenizer import build_tokenizer
 
 _BATCHES, _BATCH_SIZE, _LENGTH = 2, 2, 64
 # What writes elsewhere, calls a service, or needs the full-size model.
@@ -46,11 +48,16 @@ class _StopAt(Callback):
 def rehearse(config: RunConfig, options: Options) -> list[Finding]:
     """`options` are fp8_ckpt's, on a backend that runs here."""
     changes: list[str] = []
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as warned:
+    examples: list[str] = []
+    # A shard may still be on its way into the folder at the end.
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        warnings.catch_warnings(record=True) as warned,
+    ):
         warnings.simplefilter("always", ComposerExtWarning)
         scratch, stage = Path(folder), "set up"
         try:
-            small = parse_config(_miniature(config, options, scratch, changes))
+            small = parse_config(_miniature(config, options, scratch, changes, examples))
             first, second = _StopAt(_BATCHES), _StopAt(2 * _BATCHES)
             trainer = build_trainer(small, callbacks=[first])
             stage = "train, evaluate and save"
@@ -63,7 +70,7 @@ def rehearse(config: RunConfig, options: Options) -> list[Finding]:
             outcome = _outcome([*first.losses, *second.losses], saved, bool(small.eval_loaders))
         except Exception as error:
             outcome = failure("rehearsal", f"The rehearsal failed to {stage}.", error)
-    findings = [outcome]
+    findings = [outcome, *(Finding("rehearsal-example", "info", example) for example in examples)]
     if changes:
         findings.append(Finding("rehearsal-changes", "info", f"What the rehearsal changed: {'; '.join(changes)}."))
     notes = dict.fromkeys(str(warning.message) for warning in warned if warning.category is ComposerExtWarning)
@@ -107,7 +114,9 @@ def _outcome(losses: list[float], saved: int, evaluated: bool) -> Finding:
     return Finding("rehearsal", "info", f"The rehearsal {did}. Losses: {shown}.")
 
 
-def _miniature(config: RunConfig, options: Options, scratch: Path, changes: list[str]) -> dict[str, Any]:
+def _miniature(
+    config: RunConfig, options: Options, scratch: Path, changes: list[str], examples: list[str]
+) -> dict[str, Any]:
     settings = config.model_dump(exclude_unset=True)
     sizes, length = Sizes(config.model), min(config.max_seq_len, _LENGTH)
     depth = sizes.depth if _picks_blocks(config, options) else min(sizes.depth, FEW_BLOCKS)
@@ -118,7 +127,7 @@ def _miniature(config: RunConfig, options: Options, scratch: Path, changes: list
         f"batch {config.global_train_batch_size} × {config.max_seq_len} tokens → {_BATCH_SIZE} × {length}",
         "one rank, random weights, data unshuffled, checkpoints in a scratch folder",
     ]
-    loaders = [_loader(loader, scratch, changes) for loader in (config.train_loader, *config.eval_loaders)]
+    loaders = list(_loaders(config, length, scratch, changes, examples))
     callbacks = {name: keywords for name, keywords in config.callbacks.items() if name not in _CALLBACKS_LEFT_OUT}
     left_out = [*(key for key in _LEFT_OUT if settings.pop(key, None)), *sorted(config.callbacks.keys() - callbacks)]
     if left_out:
@@ -151,16 +160,32 @@ def _miniature(config: RunConfig, options: Options, scratch: Path, changes: list
     }
 
 
-def _loader(loader: LoaderConfig, scratch: Path, changes: list[str]) -> dict[str, Any]:
-    settings = loader.model_dump(exclude_unset=True)
-    streams = {}
-    for index, source in enumerate(loader.dataset.sources):
-        streams[str(index)], is_cut = sampled(source, scratch / "data")
-        if is_cut and (change := f"only the start of {source.local}") not in changes:
-            changes.append(change)
-    # Unshuffled, a few batches need only the first shard.
-    changed = {"local": None, "remote": None, "max_seq_len": None, "cache_limit": None, "shuffle": False}
-    return settings | {"dataset": settings["dataset"] | changed | {"streams": streams}}
+def _loaders(
+    config: RunConfig, length: int, scratch: Path, changes: list[str], examples: list[str]
+) -> Iterator[dict[str, Any]]:
+    tokenizer = cache(lambda: build_tokenizer(config.tokenizer))
+    for loader in (config.train_loader, *config.eval_loaders):
+        dataset, streams = loader.dataset, {}
+        for index, stream in enumerate(dataset.sources):
+            where = (stream, loader, loader is config.train_loader, scratch / "data")
+            if loader.name == FINETUNING:
+                sampled = sampled_examples(*where, tokenizer(), dataset.max_seq_len or config.max_seq_len, length)
+            else:
+                sampled = sampled_text(*where)
+            streams[str(index)] = sampled.settings
+            if sampled.change and sampled.change not in changes:
+                changes.append(sampled.change)
+            if sampled.example and loader is config.train_loader:
+                examples.append(sampled.example)
+        # Unshuffled, a few batches need only the first shard.
+        dropped = {*SourceConfig.model_fields, "max_seq_len", "cache_limit", "shuffle"}
+        if dataset.reader == "streaming":  # Its shared memory would keep the second Trainer from starting.
+            dropped |= {"reader", "batching_method", *STREAMING_KEYS}
+            changes.append("the built-in reader")
+        settings = dataset.model_dump(exclude_unset=True, exclude=dropped) | {"streams": streams}
+        if loader.name == FINETUNING:  # Cut down and packed, the examples may not fill a batch.
+            settings["epoch_size"] = 2 * _BATCHES * _BATCH_SIZE * len(streams)
+        yield loader.model_dump(exclude_unset=True) | {"dataset": settings}
 
 
 def _fp8_ckpt(asked: Options, here: Options, changes: list[str]) -> dict[str, Any]:

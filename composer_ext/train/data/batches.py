@@ -3,17 +3,22 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, chain, islice, repeat
+from math import ceil
 from typing import Any
 
 from torch.utils.data import Dataset, DistributedSampler
 
 from composer_ext.errors import ComposerExtError, warn
-from composer_ext.train.data.cache import digest
 from composer_ext.train.data.collate import Batch, collate
+from composer_ext.train.data.corpus import digest
+from composer_ext.train.data.mds import MDSSource
 from composer_ext.train.data.order import Order
+from composer_ext.train.data.prefetch import prefetching
+from composer_ext.train.data.shards import Shards
 from composer_ext.train.data.source import Sample, Source
 
 STATE_VERSION = 1
+_SHARDS_AHEAD = 2
 
 
 class TokenDataset(Dataset):
@@ -35,32 +40,34 @@ class TokenDataset(Dataset):
             return error
 
     def sample(self, number: int) -> Sample:
-        index = bisect_right(self._starts, number) - 1
-        sample = self.sources[index][number - self._starts[index]]
-        for extreme in (sample.ids.min(), sample.ids.max()):
-            require_in_vocabulary(int(extreme), self._vocab_size, self.sources[index].name)
+        source, index = self._locate(number)
+        sample = source[index]
+        require_ids_in_vocabulary(sample, self._vocab_size, source.name)
         return sample
+
+    def with_prefetch(self, numbers: Iterator[int], world_size: int) -> Iterator[int]:
+        """A rank's sample numbers, with the shards that it needs next on their way."""
+        sharded = [it.shards for it in self.sources if isinstance(it, MDSSource) and it.shards.need_fetching]
+        if not sharded:
+            return numbers
+
+        def locate(number: int) -> tuple[Shards | None, int]:
+            source, index = self._locate(number)
+            return source.shards if isinstance(source, MDSSource) else None, index
+
+        largest = max(int(shards.sizes.max()) for shards in sharded)
+        return prefetching(numbers, locate, ceil(_SHARDS_AHEAD * largest / world_size))
+
+    def _locate(self, number: int) -> tuple[Source, int]:
+        index = bisect_right(self._starts, number) - 1
+        return self.sources[index], number - self._starts[index]
 
     def state_dict(self, num_samples: int, from_beginning: bool) -> dict[str, Any]:
         """Composer passes the samples that all ranks have done in this epoch."""
         return {"version": STATE_VERSION, "sample_in_epoch": num_samples, "identity": self.identity}
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
-        state = state or {}
-        if state.get("version", 0) > STATE_VERSION:
-            raise ComposerExtError(
-                "The checkpoint is from a newer composer-ext.",
-                f"Its data position has format {state['version']}, and this version reads up to {STATE_VERSION}.",
-                "Upgrade composer-ext.",
-                id="newer-format",
-            )
-        self.resume_at = int(state.get("sample_in_epoch", 0))
-        if state.get("identity") != self.identity:
-            warn(
-                "The checkpoint was trained on other data, or with another tokenizer, max_seq_len, shuffle or loader. "
-                f"Training goes on from sample {self.resume_at:,} of the new order, so some may repeat or be missed.",
-                id="data-changed",
-            )
+        self.resume_at = samples_done(state, self.identity)
 
 
 class RankSampler(DistributedSampler):
@@ -82,13 +89,39 @@ class RankSampler(DistributedSampler):
         samples = chain.from_iterable(block.tolist() for block in order.samples(self.epoch, self._start))
         left = max(self._stop - self._start, 0)
         share = left // world_size if self._train else self.num_samples
-        return islice(chain(samples, repeat(0)), self.rank, share * world_size, world_size)
+        own = islice(chain(samples, repeat(0)), self.rank, share * world_size, world_size)
+        return self._tokens.with_prefetch(own, world_size)
+
+
+def samples_done(state: Mapping[str, Any] | None, identity: str) -> int:
+    """Where in its epoch a checkpoint was saved."""
+    state = state or {}
+    if state.get("version", 0) > STATE_VERSION:
+        raise ComposerExtError(
+            "The checkpoint is from a newer composer-ext.",
+            f"Its data position has format {state['version']}, and this version reads up to {STATE_VERSION}.",
+            "Upgrade composer-ext.",
+            id="newer-format",
+        )
+    done = int(state.get("sample_in_epoch", 0))
+    if state.get("identity") != identity:
+        warn(
+            "The checkpoint was trained on other data, or with another tokenizer, max_seq_len, shuffle or loader. "
+            f"Training goes on from sample {done:,} of the new order, so some may repeat or be missed.",
+            id="data-changed",
+        )
+    return done
 
 
 def raise_if_failed(batch: Batch | ComposerExtError) -> Batch:
     if isinstance(batch, ComposerExtError):
         raise batch
     return batch
+
+
+def require_ids_in_vocabulary(sample: Sample, vocab_size: int, name: str) -> None:
+    for extreme in (sample.ids.min(), sample.ids.max()):
+        require_in_vocabulary(int(extreme), vocab_size, name)
 
 
 def require_in_vocabulary(token_id: int, vocab_size: int, name: str) -> None:

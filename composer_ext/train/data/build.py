@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from fractions import Fraction
 from itertools import accumulate, pairwise, product
 from math import ceil
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,13 +13,13 @@ from torch.utils.data import DataLoader
 
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.parallel.layout import RankLayout
-from composer_ext.train.config.data import BUILTIN, SCHEDULER_HINTS, DatasetConfig, LoaderConfig, StreamConfig
-from composer_ext.train.data.batches import RankSampler, TokenDataset, raise_if_failed, require_in_vocabulary
-from composer_ext.train.data.collate import count_tokens
-from composer_ext.train.data.mds import DiskLimit, MDSSource, is_mds
+from composer_ext.train.config.data import BUILTIN, FINETUNING, STREAMING_KEYS, DatasetConfig, LoaderConfig
+from composer_ext.train.data.batches import RankSampler, TokenDataset, raise_if_failed
+from composer_ext.train.data.collate import count_tokens, with_sequence_id
 from composer_ext.train.data.order import Order
-from composer_ext.train.data.source import SampleFormat, Source
-from composer_ext.train.data.text import BUILTIN_NAME, builtin_source, text_source
+from composer_ext.train.data.shards import DiskLimit
+from composer_ext.train.data.source import Source
+from composer_ext.train.data.sources import build_source
 from composer_ext.train.data.tokenizer import Tokenizer
 
 _BUILTIN_EPOCH_BATCHES = 100
@@ -39,25 +38,28 @@ def build_loader(
     train: bool,
     ranks: RankLayout,
     subset_batches: int = -1,
+    model_needs_sequence_id: bool = False,
 ) -> DataSpec:
     """Every rank must call this.
 
     Composer counts `train_subset_num_batches` from where a run resumed, so the loader ends the epoch itself.
+    A model that needs `sequence_id` and gets none looks for end-of-text tokens, which would cut a chat at every turn.
     """
     settings, data_ranks = config.dataset, ranks.data_parallel_size
-    _warn_of_settings(settings, tokenizer, max_seq_len)
+    # Streaming pads an epoch with repeated samples, which would count in an evaluation's loss.
+    streams = train and settings.reader == "streaming"
+    _warn_of_settings(settings, tokenizer, max_seq_len, streams)
     length = settings.max_seq_len or max_seq_len
     drop_last = train if config.drop_last is None else config.drop_last
-    limit = DiskLimit(settings.cache_limit) if settings.cache_limit else None
-    form = SampleFormat(length, settings.eos_token_id, settings.bos_token_id)
+    limit = DiskLimit(settings.cache_limit) if settings.cache_limit and not streams else None
     try:
-        sources = [_source(stream, settings, tokenizer, form, vocab_size, train, limit) for stream in settings.sources]
+        sources = [build_source(it, config, tokenizer, length, vocab_size, train, limit) for it in settings.sources]
     except OSError as error:
         raise ComposerExtError(
             f"{error.filename} can't be read.", f"{error.strerror}.", "Mend or remove it.", id="data-unreadable"
         ) from None
     if limit:
-        limit.require_room(settings.shuffle_block_size if settings.shuffle else 0)
+        limit.require_room(settings.shuffle_block_size if settings.shuffle and config.name == "text" else 0)
 
     batch_size = device_batch_size * data_ranks
     needed = batch_size if drop_last else data_ranks if train else 1
@@ -68,32 +70,36 @@ def build_loader(
         raise ComposerExtError(
             f"There is less than one batch of data in {', '.join(source.name for source in sources)}.",
             f"An epoch has {sum(counts):,} samples of {length:,} tokens, and a batch takes {batch_size:,}.",
-            f"Add data, or lower max_seq_len or {'global_train_batch_size' if train else 'device_eval_batch_size'}.",
+            f"Add data, or lower {'global_train_batch_size' if train else 'device_eval_batch_size'}"
+            f"{' or max_seq_len' if config.name == 'text' or settings.packs else ''}.",
             id="data-too-small",
         )
     _require_within_limits(settings, sources, counts, device_batch_size * length)
     _warn_of_unused_streams(settings, sources, counts)
-    order = Order(
-        [source.shard_sizes for source in sources],
-        counts,
-        seed if settings.shuffle_seed is None else settings.shuffle_seed,
-        settings.shuffle,
-        settings.shuffle_block_size,
-        same_choice=settings.sampling_method == "fixed",
-    )
-    dataset = TokenDataset(sources, order, vocab_size)
-    _require_same_on_all_ranks(dataset)
-    loader = DataLoader(
-        dataset,
-        device_batch_size,
-        sampler=RankSampler(dataset, data_ranks, ranks.data_parallel_rank, train, max(subset_batches, 0) * batch_size),
-        collate_fn=lambda batch: batch,
-        drop_last=drop_last,
-        pin_memory=config.pin_memory and torch.cuda.is_available(),
+    seed = seed if settings.shuffle_seed is None else settings.shuffle_seed
+    keywords = {
+        "drop_last": drop_last,
+        "pin_memory": config.pin_memory and torch.cuda.is_available(),
         # Without a generator of its own, each new iterator draws from the global one, which dropout uses.
-        generator=torch.Generator(),
-        **_workers(config),
-    )
+        "generator": torch.Generator(),
+        # Streaming's threads must run in a worker: in this process, they would keep it from ending after an error.
+        **_workers(config, max(config.num_workers, streams)),
+    }
+    loader: DataLoader
+    if streams:
+        from composer_ext.train.data.streaming import StreamedSamples, StreamingLoader
+
+        samples = StreamedSamples(sources, settings, seed, device_batch_size, vocab_size, ranks)
+        _require_same_on_all_ranks(samples.identity, sources)
+        loader = StreamingLoader(samples, device_batch_size, data_ranks, subset_batches, **keywords)
+    else:
+        shard_sizes, same_choice = [source.shard_sizes for source in sources], settings.sampling_method == "fixed"
+        order = Order(shard_sizes, counts, seed, settings.shuffle, settings.shuffle_block_size, same_choice)
+        dataset = TokenDataset(sources, order, vocab_size)
+        _require_same_on_all_ranks(dataset.identity, sources)
+        sampler = RankSampler(dataset, data_ranks, ranks.data_parallel_rank, train, max(subset_batches, 0) * batch_size)
+        finish = with_sequence_id if model_needs_sequence_id and config.name == FINETUNING else lambda batch: batch
+        loader = DataLoader(dataset, device_batch_size, sampler=sampler, collate_fn=finish, **keywords)
     return DataSpec(loader, batch_transforms=raise_if_failed, get_num_tokens_in_batch=count_tokens)
 
 
@@ -109,39 +115,6 @@ def warn_if_not_held_out(train: DataSpec, evaluation: DataSpec) -> None:
                     id="eval-overlaps-training",
                 )
                 return
-
-
-def _source(
-    stream: StreamConfig,
-    settings: DatasetConfig,
-    tokenizer: Tokenizer,
-    form: SampleFormat,
-    vocab_size: int,
-    train: bool,
-    limit: DiskLimit | None,
-) -> Source:
-    if stream.local == BUILTIN:
-        if stream.remote:
-            cause = f"`local: {BUILTIN}` means {BUILTIN_NAME}, not a folder for downloads."
-            raise ComposerExtError(
-                f"{stream.remote} would not be read.", cause, "Set `local` to a folder, or null.", id="remote-unused"
-            )
-        text = builtin_source(stream.split, tokenizer, form, train)
-    elif is_mds(stream):
-        shards = MDSSource(stream, tokenizer, form, settings.token_encoding_type, limit)
-        shards.report(train)
-        return shards
-    elif (local := Path(str(stream.local)).expanduser()).exists():
-        text = text_source(local, stream.split, tokenizer, form, train)
-    else:
-        raise ComposerExtError(
-            f"There is no data at {stream.local}.",
-            "A URL belongs in `remote`." if "://" in str(stream.local) else f"{local.absolute()} does not exist.",
-            f"Set the dataset's `local` to a .txt or .jsonl file, a folder of them or of MDS shards, or `{BUILTIN}`.",
-            id="data-missing",
-        )
-    require_in_vocabulary(text.largest_id, vocab_size, text.name)
-    return text
 
 
 def _counts(settings: DatasetConfig, sizes: Sequence[int]) -> list[int]:
@@ -199,18 +172,24 @@ def _warn_of_unused_streams(settings: DatasetConfig, sources: Sequence[Source], 
             )
 
 
-def _workers(config: LoaderConfig) -> dict[str, Any]:
-    if not config.num_workers:
+def _workers(config: LoaderConfig, count: int) -> dict[str, Any]:
+    if not count:
         return {}
-    keys = {"num_workers", "prefetch_factor", "persistent_workers", "timeout"}
+    keywords = config.model_dump(include={"prefetch_factor", "persistent_workers", "timeout"})
     # Forked workers inherit the open cache file, and so keep their tokens if another job replaces it.
-    return config.model_dump(include=keys) | {"multiprocessing_context": "fork"}
+    return keywords | {"num_workers": count, "multiprocessing_context": "fork"}
 
 
-def _warn_of_settings(settings: DatasetConfig, tokenizer: Tokenizer, max_seq_len: int) -> None:
-    if unused := [key for key in SCHEDULER_HINTS if getattr(settings, key) is not None]:
+def _warn_of_settings(settings: DatasetConfig, tokenizer: Tokenizer, max_seq_len: int, streams: bool) -> None:
+    if not streams and (unused := sorted({"reader", "batching_method", *STREAMING_KEYS} & settings.changed)):
         warn(
-            f"The dataset's {', '.join(unused)} had no effect: samples are ordered as docs/data.md describes.",
+            f"The dataset's {', '.join(unused)} had no effect: only a train loader with `reader: streaming` uses that.",
+            id="key-unused",
+        )
+    if unused := sorted({"allow_pad_trimming", "pad_to_longest", "max_leftover_bins_to_keep"} & settings.changed):
+        warn(
+            f"The dataset's {', '.join(unused)} had no effect: every sample has max_seq_len tokens, and packing "
+            "leaves no example over.",
             id="key-unused",
         )
     if settings.max_seq_len not in (None, max_seq_len):
@@ -226,12 +205,12 @@ def _warn_of_settings(settings: DatasetConfig, tokenizer: Tokenizer, max_seq_len
         )
 
 
-def _require_same_on_all_ranks(dataset: TokenDataset) -> None:
-    identities = dist.all_gather_object(dataset.identity) if dist.is_initialized() else [dataset.identity]
+def _require_same_on_all_ranks(own: str, sources: Sequence[Source]) -> None:
+    identities = dist.all_gather_object(own) if dist.is_initialized() else [own]
     if differing := [rank for rank, identity in enumerate(identities) if identity != identities[0]]:
         raise ComposerExtError(
             f"Rank {differing[0]} has other data than rank 0.",
-            f"Their copies of {', '.join(source.name for source in dataset.sources)}, tokenizers or seeds differ.",
+            f"Their copies of {', '.join(source.name for source in sources)}, tokenizers or seeds differ.",
             "Give every node the same files and settings.",
             id="ranks-data-differ",
         )

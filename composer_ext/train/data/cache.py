@@ -1,30 +1,27 @@
-"""The token cache: text is tokenized once, into a file that ranks and later runs share.
+"""Data is tokenized once, into a file that ranks and later runs share.
 
-A cache file is a line of JSON, padded to 512 bytes, and then the ids. It gets its name only when it is whole.
+A cache file starts with a line of JSON, padded to 512 bytes. It gets its name only when it is whole.
 """
 
-import hashlib
 import json
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from time import monotonic
+from typing import Any, BinaryIO, TypeVar
 
-import numpy as np
 import torch.distributed
 from filelock import FileLock, Timeout
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from composer_ext.console import console, notice
 from composer_ext.errors import ComposerExtError
-from composer_ext.train.data.documents import Piece, read_pieces
-from composer_ext.train.data.tokenizer import Tokenizer
+from composer_ext.train.data.corpus import Corpus
+from composer_ext.train.data.rows import Advance
 
-VERSION = 1
 _HEADER_BYTES = 512
-_BATCH_CHARACTERS = 2**20
 
 
 def cache_folder() -> Path:
@@ -41,81 +38,54 @@ def cache_folder() -> Path:
         ) from None
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
-
-
-class TokenFile:
+class CacheFile:
     """An open cache file. It is read piecemeal, not mapped, so that resident memory does not grow with it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, newest_version: int) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
-        header = json.loads(os.pread(self._descriptor, _HEADER_BYTES, 0))
-        if header["version"] > VERSION:
+        self.header = header = json.loads(os.pread(self._descriptor, _HEADER_BYTES, 0))
+        if header["version"] > newest_version:
             raise ComposerExtError(
                 f"The token cache {path} is from a newer composer-ext.",
-                f"Its format is version {header['version']}, and this one reads up to {VERSION}.",
+                f"Its format is version {header['version']}, and this one reads up to {newest_version}.",
                 "Upgrade composer-ext, or delete the file.",
                 id="newer-format",
             )
-        self._dtype, self._count = np.dtype(header["dtype"]), header["count"]
         self.largest_id, self.identity, self.stamp = header["largest_id"], header["identity"], header["stamp"]
-        if os.fstat(self._descriptor).st_size != _HEADER_BYTES + self._count * self._dtype.itemsize:
-            raise ValueError(f"{path} is cut short.")
+        self.size = os.fstat(self._descriptor).st_size - _HEADER_BYTES
 
-    def __len__(self) -> int:
-        return self._count
-
-    def __getitem__(self, span: slice) -> np.ndarray:
-        start, stop, _ = span.indices(self._count)
-        size = self._dtype.itemsize
-        return np.frombuffer(
-            os.pread(self._descriptor, (stop - start) * size, _HEADER_BYTES + start * size), self._dtype
-        )
+    def read(self, start: int, size: int) -> bytes:
+        """`start`, like `self.size`, does not count the header."""
+        return os.pread(self._descriptor, size, _HEADER_BYTES + start)
 
 
-def tokenize(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """The documents' ids, end to end, with an end-of-text token after each document."""
-    ending = list(tokenizer.closing)
-    if tokenizer.eos_token_id is not None and ending[-1:] != [tokenizer.eos_token_id]:
-        ending.append(tokenizer.eos_token_id)
-    if not ending:
-        raise ComposerExtError(
-            f"The tokenizer `{tokenizer.name}` can't mark where a document ends.",
-            "It has no end-of-text token.",
-            "Name one of its tokens in tokenizer.kwargs.eos_token.",
-            id="eos-token-missing",
-        )
-    before, after = np.array(tokenizer.opening, np.uint32), np.array(ending, np.uint32)
-    new_document = True
-    for batch in _batches(pieces):
-        parts = []
-        for ids, (_, last) in zip(tokenizer.encode([text for text, _ in batch]), batch, strict=True):
-            parts += [before] * new_document + [ids] + [after] * last
-            new_document = last
-        yield np.concatenate(parts)
+File = TypeVar("File", bound=CacheFile)
 
 
-def cached_tokens(files: Sequence[Path], tokenizer: Tokenizer) -> TokenFile:
-    """The tokens of `files`. Every rank must call this."""
-    # A changed file replaces its cache instead of adding another. ctime shows an edit that kept the size and mtime.
-    path = cache_folder() / "tokens" / f"{digest([tokenizer.identity, *map(str, files)])}.tokens"
-    stats = [file.stat() for file in files]
-    stamp = digest([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
+def cached(
+    path: Path, corpus: Corpus, open_file: Callable[[Path], File], write: Callable[[Path, Advance], None]
+) -> File:
+    """The cache of `corpus`, which `write` makes if it is missing or stale. Every rank must call this."""
+
+    def current() -> File | None:
+        with suppress(OSError, ValueError, KeyError, TypeError):  # A damaged cache is made again.
+            if (cache := open_file(path)).stamp == corpus.stamp:
+                return cache
+        return None
+
     # A whole cache needs no lock, so its folder may be read-only.
-    if (cache := _open_if_current(path, stamp)) is not None:
+    if (cache := current()) is not None:
         _meet_other_ranks()  # Those that found no cache wait in `_turn`.
         return cache
     try:
         with _turn(path):
-            if (cache := _open_if_current(path, stamp)) is not None:
+            if (cache := current()) is not None:
                 return cache
-            notice(f"Tokenizing {files[0] if len(files) == 1 else f'{len(files):,} files'} once, into {path}")
-            with _progress(sum(stat.st_size for stat in stats)) as advance:
-                pieces = (piece for file in files for piece in read_pieces(file, advance))
-                _write(path, tokenize(pieces, tokenizer), tokenizer.vocab_size, stamp)
-            return TokenFile(path)
+            notice(f"Tokenizing {corpus.name} once, into {path}")
+            with _progress(corpus.size) as advance:
+                write(path, advance)
+            return open_file(path)
     except OSError as error:
         raise ComposerExtError(
             f"The token cache can't be written in {path.parent}.",
@@ -125,11 +95,22 @@ def cached_tokens(files: Sequence[Path], tokenizer: Tokenizer) -> TokenFile:
         ) from None
 
 
-def _open_if_current(path: Path, stamp: str) -> TokenFile | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):  # A damaged cache is made again.
-        if (cache := TokenFile(path)).stamp == stamp:
-            return cache
-    return None
+@contextmanager
+def writing(path: Path) -> Iterator[tuple[BinaryIO, dict[str, Any]]]:
+    """A file to write the contents to, and a header to fill in."""
+    partial = path.with_suffix(".partial")
+    header: dict[str, Any] = {}
+    try:
+        with partial.open("wb") as file:
+            file.seek(_HEADER_BYTES)
+            yield file, header
+            file.seek(0)
+            file.write(json.dumps(header).ljust(_HEADER_BYTES - 1).encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _meet_other_ranks() -> None:
@@ -159,43 +140,19 @@ def _turn(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _progress(total_bytes: int) -> Iterator[Callable[[int], None]]:
+def _progress(total_bytes: int | None) -> Iterator[Advance]:
     columns = ("Tokenizing", BarColumn(), DownloadColumn(), TimeRemainingColumn())
-    with Progress(*columns, console=console(stderr=True), redirect_stdout=False) as progress:
-        task = progress.add_task("", total=total_bytes)
-        yield lambda size: progress.advance(task, size)
+    # It has no thread of its own to draw it, since workers are forked meanwhile.
+    with Progress(
+        *columns, console=console(stderr=True), redirect_stdout=False, auto_refresh=False, disable=not total_bytes
+    ) as progress:
+        task, drawn = progress.add_task("", total=total_bytes), monotonic()
 
+        def advance(size: int) -> None:
+            nonlocal drawn
+            progress.advance(task, size)
+            if monotonic() > drawn + 0.1:
+                drawn = monotonic()
+                progress.refresh()
 
-def _write(path: Path, arrays: Iterable[np.ndarray], vocab_size: int, stamp: str) -> None:
-    dtype = np.min_scalar_type(vocab_size - 1).newbyteorder("<")
-    partial, content, count, largest_id = path.with_suffix(".partial"), hashlib.sha256(), 0, 0
-    try:
-        with partial.open("wb") as file:
-            file.seek(_HEADER_BYTES)
-            for ids in arrays:
-                data = ids.astype(dtype).tobytes()
-                file.write(data)
-                content.update(data)
-                count, largest_id = count + len(ids), max(largest_id, int(ids.max(initial=0)))
-            header = {"version": VERSION, "dtype": dtype.str, "count": count, "largest_id": largest_id}
-            header |= {"identity": content.hexdigest(), "stamp": stamp}
-            file.seek(0)
-            file.write(json.dumps(header).ljust(_HEADER_BYTES - 1).encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    batch: list[Piece] = []
-    characters = 0
-    for piece in pieces:
-        batch.append(piece)
-        characters += len(piece[0]) + 64  # A short row still costs an array.
-        if characters >= _BATCH_CHARACTERS:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch
+        yield advance

@@ -19,11 +19,19 @@ def collate(samples: Sequence[Sample]) -> Batch:
     batch: Batch = {"input_ids": torch.from_numpy(ids), "labels": torch.from_numpy(labels)}
     if starts := [sample.document_starts for sample in samples if sample.document_starts is not None]:
         batch["sequence_id"] = torch.from_numpy(np.stack(starts).cumsum(axis=1))
+    if samples[0].positions_restart:
+        places = np.arange(ids.shape[1])
+        batch["position_ids"] = torch.from_numpy(places - np.maximum.accumulate(np.stack(starts) * places, axis=1))
     if not loss_mask.all():
         # Composer splits a list into microbatches as it does a tensor, but leaves it on the host.
         batch["lengths"] = [sample.length for sample in samples]
         batch["target_counts"] = loss_mask[:, 1:].sum(axis=1).tolist()  # Nothing predicts a row's first token.
     return batch
+
+
+def with_sequence_id(batch: Any) -> Any:
+    """A row that is not packed is one sequence. An error may be in the batch's place."""
+    return {"sequence_id": torch.zeros_like(batch["input_ids"])} | batch if isinstance(batch, dict) else batch
 
 
 def count_tokens(batch: Batch) -> dict[str, int]:

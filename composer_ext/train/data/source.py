@@ -1,9 +1,11 @@
-"""What text and MDS shards have in common: they give samples."""
+"""What text, MDS shards and fine-tuning examples have in common: they give samples."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
+
+_SHARD_SAMPLES = 256
 
 
 class Sample(NamedTuple):
@@ -16,6 +18,8 @@ class Sample(NamedTuple):
     """True for each token that the model learns to predict."""
     document_starts: np.ndarray | None
     """True for each token that begins a new document. None where documents are not kept apart."""
+    positions_restart: bool = False
+    """Whether each document counts its positions from 0, as it would alone."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +32,7 @@ class SampleFormat:
 
     def sample(self, tokens: np.ndarray) -> Sample:
         count = min(len(tokens), self.length)
-        ids = np.zeros(self.length, tokens.dtype)
-        ids[:count] = tokens[:count]
+        ids = padded(tokens[:count], self.length)
         real = np.arange(self.length) < count
         starts = None
         if self.eos_token_id is not None:
@@ -52,3 +55,14 @@ class Source(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int) -> Sample: ...
+
+
+def padded(values: np.ndarray, length: int) -> np.ndarray:
+    result = np.zeros(length, values.dtype)
+    result[: len(values)] = values
+    return result
+
+
+def even_shards(samples: int) -> np.ndarray:
+    """`shard_sizes` for samples that are all in one file."""
+    return np.diff([*range(0, samples, _SHARD_SAMPLES), samples])

@@ -45,7 +45,7 @@ def is_named_for(name: str, split: str) -> bool:
 
 def is_numbered(name: str, split: str) -> bool:
     """val2.txt and `Val 2` go on from `val`."""
-    return bool(re.fullmatch(rf"{re.escape(split)}[-_ ]?[0-9]+(\.\w+)?", name, re.IGNORECASE))
+    return bool(re.fullmatch(rf"{re.escape(split)}[-_ ]?[0-9]+(\.\w+)?(\.gz|\.zstd?)?", name, re.IGNORECASE))
 
 
 def has_splits(files: Sequence[Path]) -> bool:

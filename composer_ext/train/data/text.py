@@ -1,23 +1,19 @@
 """Samples from text: the built-in corpus, or the user's files."""
 
 import hashlib
-import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
 from composer_ext.console import notice
-from composer_ext.errors import ComposerExtError, warn
-from composer_ext.train.data.cache import TokenFile, cached_tokens, digest, tokenize
+from composer_ext.errors import ComposerExtError
+from composer_ext.train.data.corpus import Corpus, digest, is_training_split
 from composer_ext.train.data.documents import cut_document
-from composer_ext.train.data.files import listed, report, select_files
-from composer_ext.train.data.source import Sample, SampleFormat
-from composer_ext.train.data.splits import TRAIN, kind_of_split
+from composer_ext.train.data.source import Sample, SampleFormat, even_shards
 from composer_ext.train.data.tokenizer import Tokenizer
+from composer_ext.train.data.tokens import TokenFile, cached_tokens, tokenize
 
 BUILTIN_NAME = "the built-in corpus"
-_SHARD_SAMPLES = 256
 
 
 class TextSource:
@@ -26,7 +22,7 @@ class TextSource:
     def __init__(
         self,
         name: str,
-        files: Sequence[object],
+        origins: Sequence[str],
         tokens: TokenFile | np.ndarray,
         span: range,
         form: SampleFormat,
@@ -39,9 +35,9 @@ class TextSource:
         else:
             content, self.largest_id = hashlib.sha256(tokens.tobytes()).hexdigest(), int(tokens.max())
         self.identity = digest([content, span.start, span.stop, length])
-        self.origins = {str(file): (span.start / len(tokens), span.stop / len(tokens)) for file in files}
+        self.origins = dict.fromkeys(origins, (span.start / len(tokens), span.stop / len(tokens)))
         self._count = len(span) // length + (not train and len(span) % length > 1)
-        self.shard_sizes = np.diff([*range(0, self._count, _SHARD_SAMPLES), self._count])
+        self.shard_sizes = even_shards(self._count)
         if not self._count:
             raise ComposerExtError(
                 f"There is too little text in {name}.",
@@ -74,31 +70,21 @@ def builtin_source(split: str | None, tokenizer: Tokenizer, form: SampleFormat, 
     return TextSource(BUILTIN_NAME, [BUILTIN_NAME], tokens, span, form, train)
 
 
-def text_source(local: Path, split: str | None, tokenizer: Tokenizer, form: SampleFormat, train: bool) -> TextSource:
-    selection = select_files(local, split)
-    report(local, split, selection, train)
-    files = list(dict.fromkeys(file.resolve() for file in selection.read))
-    name = f"{local} (split {split})" if split else str(local)
-    tokens = cached_tokens(files, tokenizer)
+def text_source(corpus: Corpus, column: str, tokenizer: Tokenizer, form: SampleFormat, train: bool) -> TextSource:
+    tokens = cached_tokens(corpus, tokenizer, column)
     if not len(tokens):
         raise ComposerExtError(
-            f"There is no text in {name}.", "Every file is empty or blank.", "Check `local`.", id="data-empty"
+            f"There is no text in {corpus.name}.", "Every file is empty or blank.", "Check `local`.", id="data-empty"
         )
-    if empty := [file for file in selection.read if not file.stat().st_size]:
-        warn(f"Empty in {local}, as after a failed download: {listed(empty, local)}.", id="files-empty")
     span = range(len(tokens))
-    if split and selection.whole:
-        span = _divide(len(tokens), split, str(local))
+    if corpus.split:
+        span = _divide(len(tokens), corpus.split, corpus.name)
         part = f"{'last' if span.start else 'first'} {len(span):,} of its {len(tokens):,} tokens"
-        notice(f"{local} has no splits of its own, so `{split}` is the {part}.")
-    return TextSource(name, files, tokens, span, form, train)
+        notice(f"{corpus.name} has no splits of its own, so `{corpus.split}` is the {part}.")
+    return TextSource(corpus.name, corpus.origins, tokens, span, form, train)
 
 
 def _divide(count: int, split: str, name: str) -> range:
     """The last hundredth is held out; of a small corpus, up to a tenth."""
     cut = count - max(count // 100, min(count // 10, 2**16))
-    if not (kind := kind_of_split(re.split(r"[-._]", split)[0])):
-        raise ComposerExtError(
-            f"There is no split `{split}` in {name}.", "Nothing has that name.", "Use train or val.", id="split-missing"
-        )
-    return range(cut) if kind == TRAIN else range(cut, count)
+    return range(cut) if is_training_split(split, name) else range(cut, count)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from composer_ext.train.config.data import BUILTIN
+from composer_ext.train.config.data import BUILTIN, glob_matches
 from composer_ext.train.config.run import RunConfig
 
 # os.path's tests give False where pathlib's raise, as inside a folder that can't be read.
@@ -13,7 +13,7 @@ from composer_ext.train.config.run import RunConfig
 
 
 def path_faults(config: RunConfig) -> dict[str, str]:
-    faults = {key: _unreadable(path) for key, path in _data_paths(config)}
+    faults = {key: _unreadable(path) for key, path in _data_paths(config) if not _is_matching_glob(path)}
     saves = _filled(config.save_folder, config)
     if saves:
         faults["save_folder"] = _unwritable(saves) or _taken(saves, config)
@@ -34,6 +34,11 @@ def _data_paths(config: RunConfig) -> Iterator[tuple[str, str]]:
                 yield f"{key}.dataset{name}.remote", source.remote
             elif not source.remote and source.local not in (None, BUILTIN):
                 yield f"{key}.dataset{name}.local", str(source.local)
+
+
+def _is_matching_glob(path: str) -> bool:
+    path = os.path.expanduser(path)  # noqa: PTH111
+    return not os.path.exists(path) and bool(glob_matches(path))
 
 
 def _filled(path: str | None, config: RunConfig) -> str | None:

@@ -59,7 +59,7 @@ def test_every_mistake_is_reported_at_once_with_its_path_and_nearest_name():
         (["tp_config.strategy=ffn"], "tp_config", "docs/llm-foundry.md"),
         (["only_hf_checkpoint=true"], "only_hf_checkpoint", "docs/llm-foundry.md"),
         (["callbacks=[hf_checkpointer]"], "callbacks.hf_checkpointer", "docs/llm-foundry.md"),
-        (["train_loader.name=finetuning"], "train_loader.name", "docs/llm-foundry.md"),
+        (["train_loader.name=text_denoising"], "train_loader.name", "docs/llm-foundry.md"),
         (["scheduler.name=inv_sqrt_with_warmup"], "scheduler.name", "docs/llm-foundry.md"),
         (["scheduler.name=cosine_warmup"], "scheduler.name", "`cosine_with_warmup`"),
         (["algorithms.gradient_clipping=null"], "algorithms.gradient_clipping.clipping_type", "required"),

@@ -1,6 +1,7 @@
 """Small loaders and data for the tests."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import tokenizers
@@ -12,6 +13,7 @@ from composer_ext.train.config.data import LoaderConfig, TokenizerConfig
 from composer_ext.train.data.build import build_loader
 from composer_ext.train.data.tokenizer import build_tokenizer
 
+KEPT = Path(__file__).parent
 PROSE = "The café opened at nine.\n\nZoë ordered thé, and then more thé.  It rained.\n" * 4
 
 

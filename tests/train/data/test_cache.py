@@ -3,16 +3,21 @@ import multiprocessing
 import os
 import signal
 import tracemalloc
-from pathlib import Path
 
 import pytest
 
-from composer_ext.train.data.cache import TokenFile, cached_tokens
+from composer_ext.train.data import tokens as tokens_module
+from composer_ext.train.data.corpus import file_corpus
 from composer_ext.train.data.tokenizer import ByteTokenizer
+from composer_ext.train.data.tokens import TokenFile
 from tests.expect import raises
-from tests.train.data.loaders import PROSE, all_ids, save_tokenizer
+from tests.train.data.loaders import KEPT, PROSE, all_ids, save_tokenizer
 
-VERSION_1 = Path(__file__).with_name("version-1.tokens")
+VERSION_1 = KEPT / "version-1.tokens"
+
+
+def cached_tokens(files, tokenizer):
+    return tokens_module.cached_tokens(file_corpus("text", files), tokenizer)
 
 
 class Counting(ByteTokenizer):

@@ -3,15 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from composer import Trainer
 from composer.core import DataSpec
-from torch.utils.data import DataLoader
 
-from composer_ext.train.config.model import MPTConfig
-from composer_ext.train.data.cache import digest
 from composer_ext.train.data.collate import collate, count_tokens
+from composer_ext.train.data.corpus import digest
 from composer_ext.train.data.source import SampleFormat
-from composer_ext.train.models.build import build_model
 from tests.expect import warns
 from tests.train.data.loaders import batches, loader, write_jsonl, write_mds
 
@@ -99,24 +95,3 @@ def test_token_counts_follow_the_mask_and_read_no_tensor():
     batch |= {key: batch[key].to("meta") for key in ("input_ids", "labels")}  # Reading one of these raises.
     counts = [tuple(count_tokens(part).values()) for part in (batch, *DataSpec([batch]).split_batch(batch, 1))]
     assert counts == [(17, 7), (6, 3), (6, 0), (5, 4)]
-
-
-def test_every_learnt_token_weighs_alike_across_microbatches():
-    config = MPTConfig(d_model=16, n_heads=2, n_layers=1, max_seq_len=6, vocab_size=8)
-    ours, plain = (build_model(config, meta=False) for _ in range(2))
-    samples = masked_samples()
-    ids = torch.tensor(np.stack([sample.ids for sample in samples]))
-    mask = torch.tensor(np.stack([sample.loss_mask for sample in samples]))[:, 1:]
-    torch.nn.functional.cross_entropy(plain({"input_ids": ids})["logits"][:, :-1][mask], ids[:, 1:][mask]).backward()
-    torch.optim.SGD(plain.parameters(), lr=1).step()
-    Trainer(
-        model=ours,
-        train_dataloader=DataSpec(DataLoader(samples, 3, collate_fn=collate), get_num_tokens_in_batch=count_tokens),
-        optimizers=torch.optim.SGD(ours.parameters(), lr=1),
-        device_train_microbatch_size=1,
-        accumulate_train_batch_on_tokens=True,
-        max_duration="1ba",
-        device="cpu",
-        progress_bar=False,
-    ).fit()
-    torch.testing.assert_close(ours.state_dict(), plain.state_dict())

@@ -83,7 +83,7 @@ def test_a_missing_path_and_an_empty_folder(tmp_path):
 
 
 def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "MAX_ROW_CHARACTERS", 32)
+    monkeypatch.setattr("composer_ext.train.data.rows.MAX_ROW_CHARACTERS", 32)
     path = write_jsonl(tmp_path / "a.jsonl", ["x" * 20, "x" * 21])
     with raises("row-too-long", naming="line 2"):
         loader(path)
@@ -198,7 +198,7 @@ def test_doubtful_settings_get_a_warning(tmp_path, dataset, id, naming):
 @pytest.mark.parametrize(
     ("settings", "key", "naming"),
     [
-        ({"name": "finetuning", "dataset": {"hf_name": "x"}}, "name", "docs/llm-foundry.md"),
+        ({"name": "text_denoising", "dataset": {"hf_name": "x"}}, "name", "docs/llm-foundry.md"),
         ({"dataset": {"local": "a", "shufle": True}}, "dataset.shufle", "`shuffle`"),
         ({"dataset": {"remote": None}}, "dataset.local", ""),
         ({"dataset": {"local": "a", "streams": {"b": {"local": "b"}}}}, "dataset.streams", ""),
