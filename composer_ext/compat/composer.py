@@ -3,6 +3,7 @@
 from typing import Any
 
 from composer import State, Trainer
+from composer.utils import checkpoint
 from torch import nn
 
 # Composer's documentation gives this mark to model authors. Both of its FSDPs put it before `fsdp_wrap_fn`.
@@ -17,6 +18,20 @@ def set_precision_config(state: State, config: dict[str, Any] | None) -> None:
 def take_loaded_rng_state(trainer: Trainer) -> list[dict[str, Any]] | None:
     """The checkpoint's random state, which only the Trainer holds. It will then not restore that itself."""
     return _exchange(trainer, "_rng_state", None)
+
+
+def weights_only_state(state: State) -> dict[str, Any]:
+    """What `save_checkpoint` keeps with `weights_only`. It has no way to gather the state without writing it."""
+    return {
+        "model": state.get_model_state_dict(),
+        "integrations": state._get_integrations_state_dict(),
+        "metadata": state._get_state_metadata(),
+    }
+
+
+def write_checkpoint_file(gathered: dict[str, Any], path: str) -> None:
+    """In the format that the name asks for: plain, compressed or tar."""
+    checkpoint._write_checkpoint_file(gathered, path)
 
 
 def has_fsdp_policy(module: nn.Module) -> bool:

@@ -9,6 +9,8 @@ from composer_ext.compat.composer import (
     mark_fsdp_unit,
     set_precision_config,
     take_loaded_rng_state,
+    weights_only_state,
+    write_checkpoint_file,
 )
 from tests.tiny import Tiny
 
@@ -25,6 +27,13 @@ def test_the_checkpoints_random_state_is_taken_once(tmp_path):
     trainer = Trainer(model=Tiny(), seed=4, load_path=str(tmp_path / "saved.pt"))
     assert torch.equal(take_loaded_rng_state(trainer)[0]["torch"], saved)
     assert take_loaded_rng_state(trainer) is None
+
+
+def test_weights_alone_are_written_as_composer_writes_them(tmp_path):
+    trainer = Trainer(model=Tiny())
+    trainer.save_checkpoint(str(tmp_path / "theirs.pt"), weights_only=True)
+    write_checkpoint_file({"state": weights_only_state(trainer.state)}, str(tmp_path / "ours.pt"))
+    assert (tmp_path / "ours.pt").read_bytes() == (tmp_path / "theirs.pt").read_bytes()
 
 
 def test_a_renamed_attribute_is_an_error():

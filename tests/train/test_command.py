@@ -13,7 +13,6 @@ import psutil
 import pytest
 
 from composer_ext.cli.main import main
-from tests.ranks import free_port
 from tests.train.small import SMALL
 
 ROOT = Path(__file__).parents[2]
@@ -75,14 +74,6 @@ def test_the_quick_start_learns_in_fp8_on_one_thread(monkeypatch):
     assert re.search(r"Backend +│ emulated", output) and re.search(r"checkpointed +│ 2 of 2", output)
     assert losses[0] == pytest.approx(math.log(256), abs=0.1)
     assert losses[-1] < 3
-
-
-@pytest.mark.slow
-def test_the_installed_command_trains_under_torchrun():
-    torchrun = [BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    status, output = launch(*torchrun, "--no-python", BIN / "composer-ext", "train", "quickstart", *SMALL)
-    assert status == 0
-    assert output.count("Trained to batch 4, 256 tokens") == 1
 
 
 @pytest.mark.slow

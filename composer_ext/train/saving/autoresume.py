@@ -23,7 +23,7 @@ def newest_whole(
         owner, damage = (record.run_name, None) if record else from_first_rank(partial(_look_inside, checkpoint))
         if owner not in (run_name, None):
             if checkpoint == linked:
-                raise _of_another_run(checkpoint, owner, run_name)
+                raise of_another_run(checkpoint, owner, run_name)
             continue
         if damage := (find_damage(checkpoint, record) if record else damage):
             damaged[checkpoint] = damage
@@ -55,6 +55,12 @@ def require_whole(checkpoint: Path, record: Record) -> None:
         )
 
 
+def owner_of(checkpoint: Path) -> str | None:
+    """The name of the run that saved it, read on this rank alone. None if it can't be read, or has only weights."""
+    record = read_record(checkpoint)
+    return record.run_name if record else _look_inside(checkpoint)[0]
+
+
 def _newest_first(
     found: Mapping[Path, Mapping[str, float]], link: Path | None
 ) -> tuple[Path | None, dict[Path, Record | None]]:
@@ -76,9 +82,10 @@ def _look_inside(checkpoint: Path) -> tuple[str | None, str | None]:
     """The run's name in a checkpoint with no record, or else what is wrong with it."""
     try:
         return saved_run_name(checkpoint), None
-    except (PermissionError, MemoryError):
-        raise
     except (Exception, CheckpointException) as error:  # Unpickling damaged bytes can raise anything.
+        cause = min(error.failures.items())[1][0] if isinstance(error, CheckpointException) else error
+        if isinstance(cause, PermissionError | MemoryError | SystemExit):  # These say nothing about the checkpoint.
+            raise cause from None
         return None, f"{checkpoint} can't be read: {str(error).strip().partition(chr(10))[0] or 'it is empty'}."
 
 
@@ -93,7 +100,7 @@ def _go_back(folder: Path, whole: Path, linked: Path | None, link: Path | None, 
         point_link(folder, link, whole)
 
 
-def _of_another_run(checkpoint: Path, owner: str | None, run_name: str) -> ComposerExtError:
+def of_another_run(checkpoint: Path | str, owner: str | None, run_name: str) -> ComposerExtError:
     return ComposerExtError(
         f"`{run_name}` can't autoresume from {checkpoint}. Nothing was changed.",
         f"That checkpoint belongs to the run `{owner}`.",

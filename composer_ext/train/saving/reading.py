@@ -11,23 +11,27 @@ from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
-from composer.utils import dist, get_compressor, is_compressed_pt, is_tar
+from composer.utils import dist, get_compressor, get_file, is_compressed_pt, is_tar
 
-from composer_ext.train.saving.ranks import from_every_rank
+from composer_ext.train.saving.ranks import from_every_rank, from_first_rank
 
 
 @contextmanager
-def decompressed(checkpoint: Path) -> Iterator[Path]:
-    """A path for Composer to load. Left to itself, it decompresses on every rank, into the save folder."""
-    if not from_every_rank(lambda: checkpoint.is_file() and _is_compressed(checkpoint))[0]:
+def decompressed(checkpoint: Path | str) -> Iterator[Path | str]:
+    """What Composer should load for a path or a URL. Left to itself, it decompresses on every rank, beside the file."""
+    name = Path(checkpoint).name
+    if not from_first_rank(lambda: _is_compressed(name) and not Path(checkpoint).is_dir()):
         yield checkpoint
         return
     with tempfile.TemporaryDirectory() as folder:
+        packed = checkpoint if isinstance(checkpoint, Path) else Path(folder, name)
         plain = Path(folder, "checkpoint.pt")
 
         def write() -> None:
             if dist.get_local_rank() == 0:  # Composer hands this rank's file to the others on its node.
-                with get_compressor(checkpoint.name).decompress(str(checkpoint)) as source, plain.open("wb") as target:
+                if isinstance(checkpoint, str):
+                    get_file(checkpoint, str(packed), progress_bar=False)
+                with get_compressor(name).decompress(str(packed)) as source, plain.open("wb") as target:
                     shutil.copyfileobj(source, target)
 
         from_every_rank(write)
@@ -47,11 +51,11 @@ def saved_run_name(checkpoint: Path) -> str | None:
     if is_tar(checkpoint.name):
         with tarfile.open(checkpoint) as archive:
             source = io.BytesIO(next(filter(None, map(archive.extractfile, archive))).read())
-    elif _is_compressed(checkpoint):
+    elif _is_compressed(checkpoint.name):
         with get_compressor(checkpoint.name).decompress(str(checkpoint)) as stream:
             source = io.BytesIO(stream.read())
     return torch.load(source, "cpu", weights_only=False, mmap=source is checkpoint)["state"].get("run_name")
 
 
-def _is_compressed(checkpoint: Path) -> bool:
-    return is_compressed_pt(checkpoint.name) and not is_tar(checkpoint.name)
+def _is_compressed(name: str) -> bool:
+    return is_compressed_pt(name) and not is_tar(name)

@@ -1,49 +1,32 @@
-"""Composer's checkpoint saver for a local folder, with a save that either happens whole or does not happen."""
+"""The checkpoint saver for a local folder, with a save that either happens whole or does not happen."""
 
-import shutil
-import time
-import warnings
+import dataclasses
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from composer import Event, Logger, State, Timestamp, Trainer, callbacks
+from composer import Logger, State, Timestamp
 from composer.utils import create_symlink_file, dist, format_name_with_dist
-from composer.utils.checkpoint import get_save_filename, save_checkpoint
-from torch.distributed.checkpoint import CheckpointException
 
-from composer_ext.callbacks.divergence import require_finite_weights
-from composer_ext.core.sizes import format_size
 from composer_ext.errors import ComposerExtError
+from composer_ext.parallel.outcomes import from_every_rank
 from composer_ext.train.config.checkpoint_names import COUNTERS, named_by, on_first_rank
 from composer_ext.train.config.run import RunConfig
-from composer_ext.train.saving.autoresume import newest_whole
-from composer_ext.train.saving.edits import recorded_settings
+from composer_ext.train.saving.autoresume import newest_whole, owner_of
+from composer_ext.train.saving.base import Save, Saver, checkpoint_of, explaining_save_errors
 from composer_ext.train.saving.folder import discard, mark_whole, publish, publish_pending, staging_folder, sweep
 from composer_ext.train.saving.lock import FolderLock
 from composer_ext.train.saving.ranks import from_first_rank
-from composer_ext.train.saving.record import Record, fingerprint, read_record
-
-_SAVING_EVENTS = (Event.BATCH_CHECKPOINT, Event.EPOCH_CHECKPOINT, Event.ITERATION_CHECKPOINT)
+from composer_ext.train.saving.record import fingerprint
+from composer_ext.train.saving.writing import StateDict
 
 
 # Class names are keys in checkpoints. With Composer's own name, a checkpoint resumes under either saver.
-class CheckpointSaver(callbacks.CheckpointSaver):
+class CheckpointSaver(Saver):
     def __init__(self, config: RunConfig) -> None:
         assert config.save_folder is not None
-        # For a local folder, loggers that store files get the local names.
-        super().__init__(
-            config.save_folder,
-            filename=config.full_name,
-            remote_file_name=config.full_name,
-            latest_filename=config.latest_name,
-            latest_remote_file_name=config.latest_name,
-            save_interval=config.save_interval,
-            overwrite=config.save_overwrite,
-            num_checkpoints_to_keep=config.save_num_checkpoints_to_keep,
-            weights_only=config.save_weights_only,
-            ignore_keys=config.save_ignore_keys,
-        )
-        self._config = config
+        super().__init__(config, config.save_folder)
         self._lock: FolderLock | None = None
         self.is_open = False
         self.resumes_from: Path | None = None
@@ -69,7 +52,6 @@ class CheckpointSaver(callbacks.CheckpointSaver):
             self._lock.release()
 
     def before_load(self, state: State, logger: Logger) -> None:
-        warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch's sharded writer, about itself.
         if not self.is_open:
             self.open_folder(state.run_name)
 
@@ -78,22 +60,24 @@ class CheckpointSaver(callbacks.CheckpointSaver):
         if not self.resumes_from:
             self.all_saved_checkpoints_to_timestamp.clear()
         elif dist.get_global_rank() == 0:
-            folder = self._folder(state)
-            here = {path for path in self._checkpoints(folder, state.run_name) if not _is_foreign(path, state)}
-            own = [name for name in self.all_saved_checkpoints_to_timestamp if _checkpoint_of(name) in here]
+            folder = self.folder_of(state)
+            here = self._checkpoints(folder, state.run_name)
+            # The first release's list may begin with those of the run that `load_path` named.
+            listed = [path for path in map(checkpoint_of, self.all_saved_checkpoints_to_timestamp) if path in here]
             # One more than are kept, since the run may have died before it deleted the oldest.
-            self.saved_checkpoints = own[-self.num_checkpoints_to_keep - 1 :]
+            newest = listed[-self.num_checkpoints_to_keep - 1 :] if self.num_checkpoints_to_keep > 0 else []
+            self.saved_checkpoints = [str(path) for path in newest if not _is_another_runs(path, state)]
             sweep(folder)
             self._rotate(folder)
 
     def fit_start(self, state: State, logger: Logger) -> None:
         """In place of Composer's search for conflicts, which misses sharded checkpoints and fails on many names."""
-        folder = self._folder(state)
+        folder = self.folder_of(state)
 
         def prepare() -> None:
             self._require_lock()
             for path, counters in ({} if self.overwrite else self._checkpoints(folder, state.run_name)).items():
-                if _is_later(counters, state.timestamp) or (not counters and _is_foreign(path, state)):
+                if _is_later(counters, state.timestamp) or (not counters and _is_another_runs(path, state)):
                     raise ComposerExtError(
                         f"{folder} holds checkpoints that this run would overwrite.",
                         f"{path.name} is from later than batch {int(state.timestamp.batch)}, where this run starts.",
@@ -106,62 +90,50 @@ class CheckpointSaver(callbacks.CheckpointSaver):
         from_first_rank(prepare)
 
     def close(self, state: State, logger: Logger) -> None:
-        self.unlock()
         super().close(state, logger)
+        self.unlock()
 
-    def run_event(self, event: Event, state: State, logger: Logger) -> None:
-        """Composer's own handlers of the saving events never run, so no save can go past `save`."""
-        if event not in _SAVING_EVENTS:
-            super().run_event(event, state, logger)
-            return
-        assert callable(self.save_interval)
-        if self.save_interval(state, event) and self.last_checkpoint_batch != state.timestamp.batch:
-            self.save(state, logger)
+    def prepare(self, save: Save) -> None:
+        self._require_lock()
 
-    def save(self, state: State, logger: Logger) -> None:
-        require_finite_weights(state)
-        from_first_rank(self._require_lock)
-        self.last_checkpoint_batch = state.timestamp.batch
-        folder = self._folder(state)
-        staging = staging_folder(folder, int(state.timestamp.batch))
-        own_file = get_save_filename(state, str(folder / self.filename.filename))
-        self.all_saved_checkpoints_to_timestamp[own_file] = state.timestamp
-        checkpoint = _checkpoint_of(own_file)
-        try:
-            staged = save_checkpoint(
-                state,
-                str(staging / self.filename.filename),
-                weights_only=self.weights_only,
-                ignore_keys=self.ignore_keys,
-            )
-            # Each rank reads back its own file, while that is still in its node's cache.
-            reports = dist.all_gather_object({Path(staged): fingerprint(Path(staged))} if staged else {})
-            if dist.get_global_rank() == 0:
-                written = {file: found for report in reports for file, found in report.items()}
-                _require_shared(list(written), folder)
-                root = staging / checkpoint.relative_to(folder)
-                files = {
-                    str(file.relative_to(root)): written.get(file) or fingerprint(file)
-                    for file in (sorted(root.iterdir()) if root.is_dir() else [root])
-                }
-                record = Record(state.run_name, time.time(), recorded_settings(self._config), files)
-                self._require_lock()
-                mark_whole(staging, checkpoint.relative_to(folder), record.text())
-                publish(staging, self._latest(state))
-        except (OSError, RuntimeError, CheckpointException) as error:
-            failure = _save_failure(error, checkpoint, folder)
-            if dist.get_global_rank() == 0:
-                sweep(folder)
-            raise failure from error
+    def write(self, save: Save, gathered: StateDict) -> list[Path]:
+        """All the way to the link and the rotation, so that a checkpoint counts as soon as it is whole."""
+        staging, name = staging_folder(save.folder, save.batch), save.checkpoint.relative_to(save.folder)
+        own_files = save.writers.write(gathered, staging / name)
+
+        def read_back() -> dict[Path, dict[str, Any]]:
+            """Each rank reads its own files, while they are still in its node's cache."""
+            with explaining_save_errors(save):
+                return {file: fingerprint(file) for file in own_files}
+
+        reports = from_every_rank(read_back, save.writers.group) if save.writers.group else [read_back()]
         if dist.get_global_rank() == 0:
-            self.saved_checkpoints = [*(name for name in self.saved_checkpoints if name != own_file), own_file]
-            self._rotate(folder)
-            if logger.has_file_upload_destination():
-                self._give_to_loggers(checkpoint, state, logger)
-        dist.barrier()
+            written = {file: found for report in reports for file, found in report.items()}
+            _require_shared(list(written), save.folder)
+            files = {str(file.relative_to(staging / name)): written[file] for file in sorted(written)}
+            self._require_lock()
+            mark_whole(staging, name, dataclasses.replace(save.record, files=files).text())
+            publish(staging, save.latest)
+            newest = str(save.checkpoint)
+            self.saved_checkpoints = [*(path for path in self.saved_checkpoints if path != newest), newest]
+            self._rotate(save.folder)
+        return []
 
-    def _folder(self, state: State) -> Path:
-        return Path(format_name_with_dist(self.folder, state.run_name))
+    def conclude(self, save: Save, state: State, logger: Logger) -> None:
+        if not logger.has_file_upload_destination():
+            return
+        for file in sorted(save.checkpoint.iterdir()) if save.checkpoint.is_dir() else [save.checkpoint]:
+            logger.upload_file(str(file.relative_to(save.folder)), file, overwrite=self.overwrite)
+        self.symlink_count += 1
+        link = Path(self.tmp_dir_for_symlink.name, f"latest.{self.symlink_count}.symlink")
+        create_symlink_file(str(save.checkpoint.relative_to(save.folder)), link)
+        logger.upload_file(f"{save.latest.relative_to(save.folder)}.symlink", link, overwrite=True)
+
+    def abandon(self, save: Save) -> None:
+        # If another run has taken the folder, what is half written may be that run's.
+        with suppress(ComposerExtError):
+            self._require_lock()
+            sweep(save.folder)
 
     def _checkpoints(self, folder: Path, run_name: str) -> dict[Path, dict[str, float]]:
         """Those of either kind whose names this run could have given, with the numbers in each name."""
@@ -172,41 +144,13 @@ class CheckpointSaver(callbacks.CheckpointSaver):
         assert self._lock is not None
         self._lock.require_held()
 
-    def _latest(self, state: State) -> Path | None:
-        return Path(self.latest_filename.format(state)) if self.latest_filename else None
-
     def _rotate(self, folder: Path) -> None:
         while 0 <= self.num_checkpoints_to_keep < len(self.saved_checkpoints):
-            discard(folder, _checkpoint_of(self.saved_checkpoints.pop(0)))
-
-    def _give_to_loggers(self, checkpoint: Path, state: State, logger: Logger) -> None:
-        folder = self._folder(state)
-        for file in sorted(checkpoint.iterdir()) if checkpoint.is_dir() else [checkpoint]:
-            logger.upload_file(str(file.relative_to(folder)), file, overwrite=self.overwrite)
-        if self.latest_remote_file_name:
-            self.symlink_count += 1
-            link = Path(self.tmp_dir_for_symlink.name, f"latest.{self.symlink_count}.symlink")
-            create_symlink_file(str(checkpoint.relative_to(folder)), link)
-            logger.upload_file(f"{self.latest_remote_file_name.format(state)}.symlink", link, overwrite=True)
+            discard(folder, Path(self.saved_checkpoints.pop(0)))
 
 
-def save_now(trainer: Trainer) -> None:
-    """`Trainer.save_checkpoint_to_save_folder` would write past our saver, through a private method of its base."""
-    for callback in trainer.state.callbacks:
-        if isinstance(callback, CheckpointSaver):
-            callback.save(trainer.state, trainer.logger)
-            return
-    trainer.save_checkpoint_to_save_folder()
-
-
-def _checkpoint_of(file: str) -> Path:
-    """Composer knows a sharded checkpoint by one file in its folder."""
-    return Path(file).parent if file.endswith(".distcp") else Path(file)
-
-
-def _is_foreign(checkpoint: Path, state: State) -> bool:
-    record = read_record(checkpoint)
-    return record is not None and record.run_name != state.run_name
+def _is_another_runs(checkpoint: Path, state: State) -> bool:
+    return owner_of(checkpoint) not in (state.run_name, None)
 
 
 def _is_later(counters: Mapping[str, float], now: Timestamp) -> bool:
@@ -227,19 +171,3 @@ def _require_shared(files: list[Path], folder: Path) -> None:
             "Save to a shared file system or an object store.",
             id="save-folder-not-shared",
         )
-
-
-def _save_failure(error: BaseException, checkpoint: Path, folder: Path) -> ComposerExtError:
-    rank = dist.get_global_rank()
-    if isinstance(error, CheckpointException):
-        rank, (error, _) = min(error.failures.items())
-    # torch's writer fails again as it closes the file, and that hides the system's own message.
-    while error.__context__ and not isinstance(error, OSError):
-        error = error.__context__
-    return ComposerExtError(
-        f"The checkpoint {checkpoint} could not be saved. Earlier checkpoints are as they were.",
-        f"On rank {rank}: {error}\nThe disk has {format_size(shutil.disk_usage(folder).free)} free.",
-        "If the disk or a quota is full, make room for one checkpoint more than are kept. "
-        "Then run again with `autoresume: true`.",
-        id="save-failed",
-    )

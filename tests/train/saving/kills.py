@@ -6,22 +6,32 @@ import multiprocessing.connection
 import os
 import random
 import signal
-import socket
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from composer_ext.train.config.load import parse_config
 from composer_ext.train.run import run
+from tests.ranks import free_port
 
-LAYOUTS = [(1, "full"), (2, "full"), (2, "sharded")]
+
+class Layout(NamedTuple):
+    ranks: int
+    kind: str
+    in_background: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.ranks} {self.kind} {'background' if self.in_background else 'blocking'}"
+
+
+LAYOUTS = [Layout(*kind, way) for kind in [(1, "full"), (2, "full"), (2, "sharded")] for way in (False, True)]
 FILE_OPERATIONS = {"open", "os.mkdir", "os.rename", "os.symlink", "os.remove", "os.rmdir", "shutil.rmtree"}
 
 
@@ -35,13 +45,13 @@ class Kill:
 
 @dataclass
 class Trial:
-    layout: tuple[int, str]
+    layout: Layout
     kill: Kill
     left: list[str]
     same: bool
 
 
-def settings(folder: Path, kind: str) -> dict[str, Any]:
+def settings(folder: Path, layout: Layout) -> dict[str, Any]:
     model = {"d_model": 32, "n_heads": 2, "n_layers": 2, "max_seq_len": 16, "vocab_size": 256, "resid_pdrop": 0.1}
     return {
         "run_name": "kills",
@@ -56,7 +66,8 @@ def settings(folder: Path, kind: str) -> dict[str, Any]:
         "train_subset_num_batches": 4,
         "global_train_batch_size": 4,
         "device_train_microbatch_size": 2,
-        "fsdp_config": {"state_dict_type": kind},
+        "fsdp_config": {"state_dict_type": layout.kind},
+        "save_in_background": layout.in_background,
         "save_folder": str(folder),
         "save_interval": "2ba",
         "save_latest_filename": "latest",
@@ -66,12 +77,16 @@ def settings(folder: Path, kind: str) -> dict[str, Any]:
     }
 
 
-def train_rank(rank: int, layout: tuple[int, str], port: int, folder: Path, kill: Kill | None) -> None:
-    for name, value in {"RANK": rank, "WORLD_SIZE": layout[0]}.items():
+def become_rank(rank: int, layout: Layout, port: int, folder: Path) -> None:
+    for name, value in {"RANK": rank, "WORLD_SIZE": layout.ranks}.items():
         os.environ[name] = os.environ[f"LOCAL_{name}"] = str(value)
     os.environ.update(NODE_RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     os.dup2(os.open(f"{folder}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), sys.stderr.fileno())
     torch.set_num_threads(1)
+
+
+def train_rank(rank: int, layout: Layout, port: int, folder: Path, kill: Kill | None) -> None:
+    become_rank(rank, layout, port, folder)
     moments: list[float] = []
 
     def watch(event: str, arguments: tuple[Any, ...]) -> None:
@@ -82,17 +97,17 @@ def train_rank(rank: int, layout: tuple[int, str], port: int, folder: Path, kill
             moments.append(time.monotonic())
 
     sys.addaudithook(watch)
-    run(parse_config(settings(folder, layout[1])))
+    run(parse_config(settings(folder, layout)))
     Path(f"{folder}.rank{rank}").write_text(f"{len(moments)} {moments[-1] - moments[0] if moments else 0}")
 
 
-def launch(layout: tuple[int, str], folder: Path, kill: Kill | None = None) -> bool:
+def launch(layout: Layout, folder: Path, kill: Kill | None = None) -> bool:
     """Run the ranks, and kill the rest as soon as one is killed. Whether one was."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     context = multiprocessing.get_context("forkserver")
-    ranks = [context.Process(target=train_rank, args=(rank, layout, port, folder, kill)) for rank in range(layout[0])]
+    ranks = [
+        context.Process(target=train_rank, args=(rank, layout, port, folder, kill)) for rank in range(layout.ranks)
+    ]
     for process in ranks:
         process.start()
     while (alive := [process for process in ranks if process.is_alive()]) and not any(it.exitcode for it in ranks):
@@ -116,14 +131,14 @@ def ending(folder: Path) -> tuple[list[str], dict[str, bytes]]:
     return files, {name: weight.numpy().tobytes() for name, weight in weights.items()}
 
 
-def trials(layout: tuple[int, str], root: Path, chance: random.Random) -> Iterator[Trial]:
+def trials(layout: Layout, root: Path, chance: random.Random) -> Iterator[Trial]:
     unbroken = root / "unbroken"
     launch(layout, unbroken)
     expected = ending(unbroken)
-    seen = [Path(f"{unbroken}.rank{rank}").read_text().split() for rank in range(layout[0])]
+    seen = [Path(f"{unbroken}.rank{rank}").read_text().split() for rank in range(layout.ranks)]
     in_a_save = True
     for number in itertools.count():
-        rank = chance.choices(range(layout[0]), [int(operations) for operations, _ in seen])[0]
+        rank = chance.choices(range(layout.ranks), [int(operations) for operations, _ in seen])[0]
         delay = 0 if in_a_save else chance.uniform(0, float(seen[0][1]) / 3)
         kill, folder = Kill(rank, chance.randrange(int(seen[rank][0])), delay), root / str(number)
         if launch(layout, folder, kill):  # A long delay can outlast the run.

@@ -191,6 +191,8 @@ def test_any_name_resumes_and_rotates(tmp_path, unbroken, name):
         ({"save_filename": "last/{batch}.pt", "save_latest_filename": "last"}, "save_filename"),
         ({"fsdp_config": KINDS["sharded"], "save_latest_filename": "ep0-ba1"}, "fsdp_config.sharded_ckpt_prefix_dir"),
         ({"save_folder": "runs/{batch}"}, "save_folder"),
+        ({"save_filename": "{batch}.pt.gz", "save_in_background": True}, "save_in_background"),
+        ({"save_num_checkpoints_to_keep": 0, "save_in_background": True}, "save_in_background"),
         ({"save_folder": "~no-such-user/runs"}, "save_folder"),
         ({"load_path": "~no-such-user/a.pt"}, "load_path"),
         ({"save_folder": "dbfs:/Volumes/runs", "save_filename": "{total_wct}.pt"}, "save_filename"),

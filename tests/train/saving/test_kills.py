@@ -5,12 +5,18 @@ from itertools import islice
 
 import pytest
 
-import tests.ranks  # noqa: F401  Its fork server has the imports, which makes a restart cheap.
-from tests.train.saving.kills import trials
+from tests.train.saving.kills import Layout, trials
 
 
 @pytest.mark.parametrize(
-    "layout", [(1, "full"), (2, "sharded"), pytest.param((2, "full"), marks=pytest.mark.slow)], ids=str
+    "layout",
+    [
+        Layout(1, "full"),
+        Layout(2, "sharded", in_background=True),
+        pytest.param(Layout(2, "sharded"), marks=pytest.mark.slow),
+        pytest.param(Layout(2, "full", in_background=True), marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_a_run_killed_during_a_save_ends_as_the_unbroken_one(tmp_path, layout):
     for trial in islice(trials(layout, tmp_path, random.Random(4)), 8):

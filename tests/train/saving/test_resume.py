@@ -2,8 +2,10 @@
 
 import resource
 import shutil
+import threading
 from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -16,10 +18,12 @@ from composer_ext.train.run import run
 from composer_ext.train.saving import saver
 from composer_ext.train.saving.folder import publish
 from composer_ext.train.saving.start import find_start
+from composer_ext.train.saving.writing import Writers
 from tests.expect import raises
 from tests.parallel.jobs import DROPOUT, gap, on_ranks, settings, train
 
 SHARDED = {"state_dict_type": "sharded"}
+BACKGROUND = {"save_in_background": True}
 ADAMW = {"name": "decoupled_adamw", "lr": 1e-3, "eps": 1e-3}
 PLAIN_SGD = {"name": "decoupled_sgdw", "lr": 0.1}
 
@@ -38,6 +42,29 @@ def broken_and_resumed(folder, keys):
     return train(saved(folder, 3, **keys))
 
 
+class WritesLate(Callback):
+    """Batch 1's checkpoint is written only once batch 2 has changed the state."""
+
+    def __init__(self):
+        self.trained_on = threading.Event()
+
+    def batch_end(self, state, logger):
+        if state.timestamp.batch == 2:
+            self.trained_on.set()
+
+    def write(self, *arguments, write=Writers.write):
+        assert self.trained_on.wait(60), "Training waited for the save."
+        return write(*arguments)
+
+
+def resumed_late(folder, keys):
+    late = WritesLate()
+    with patch.object(Writers, "write", lambda *arguments: late.write(*arguments)):
+        train(saved(folder, 2, **keys), [late])
+    [first] = folder.glob("*b*1*")
+    return train(settings(load_path=str(first), **keys | {"save_in_background": False}))
+
+
 class DiskFills(Callback):
     """After the first save, this rank can write no file over 4 KiB."""
 
@@ -45,7 +72,10 @@ class DiskFills(Callback):
         self.rank, self.limits = rank, resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def batch_end(self, state, logger):
-        if state.timestamp.batch == 2 and state.seed - state.rank_zero_seed == self.rank:
+        if state.timestamp.batch != 2:
+            return
+        next(it for it in state.callbacks if isinstance(it, saver.CheckpointSaver)).finish(state, logger)
+        if state.seed - state.rank_zero_seed == self.rank:
             resource.setrlimit(resource.RLIMIT_FSIZE, (4096, self.limits[1]))
 
     def close(self, state, logger):
@@ -83,8 +113,10 @@ def two_ranks(root, one_rank):
         "replicas": {"fsdp_config": {**SHARDED, "sharding_strategy": "NO_SHARD"}, "model": DROPOUT},
         "stateless": {"fsdp_config": {}, "optimizer": PLAIN_SGD},
     }
+    later = {name: {**exact[name], **BACKGROUND} for name in ("full", "sharded", "replicas")}
     jobs = {("unbroken", name): settings(**keys) for name, keys in exact.items()}
     jobs |= {("resumed", name): (broken_and_resumed, root / name, keys) for name, keys in exact.items()}
+    jobs |= {("background", name): (resumed_late, root / f"late {name}", keys) for name, keys in later.items()}
     jobs |= {
         "to one": saved(root / "to one", 2, fsdp_config=SHARDED, optimizer=ADAMW),
         "from one": saved(root / "from one", 3, fsdp_config=SHARDED, optimizer=ADAMW),
@@ -98,6 +130,7 @@ def two_ranks(root, one_rank):
             fsdp_config={}, load_path=str(root / "one layer" / "latest-rank0.pt"), load_weights_only=True
         ),
         "disk": (disk_fills, root / "disk", 1, {"fsdp_config": SHARDED}),
+        "disk, in the background": (disk_fills, root / "later", 1, {"fsdp_config": SHARDED, **BACKGROUND}),
         "plain": settings(fsdp_config=SHARDED),
     }
     return on_ranks(2, jobs)
@@ -106,6 +139,11 @@ def two_ranks(root, one_rank):
 @pytest.mark.parametrize("name", ["full", "sharded", "replicas", "stateless"])
 def test_a_resumed_run_is_the_unbroken_run(two_ranks, name):
     assert gap(two_ranks["resumed", name], two_ranks["unbroken", name]) == 0
+
+
+@pytest.mark.parametrize("name", ["full", "sharded", "replicas"])
+def test_a_background_save_holds_the_state_of_its_own_batch(two_ranks, name):
+    assert gap(two_ranks["background", name], two_ranks["unbroken", name]) == 0
 
 
 def test_sharded_checkpoints_take_the_name_given(two_ranks, root):
@@ -152,8 +190,9 @@ def test_a_sharded_checkpoint_needs_sharding(two_ranks, root):
         train(settings(load_path=str(root / "to one" / "ep0-ba2")))
 
 
-def test_a_full_disk_on_one_rank_leaves_the_last_sharded_checkpoint(two_ranks):
-    message, left, resumed = two_ranks["disk"]
+@pytest.mark.parametrize("job", ["disk", "disk, in the background"])
+def test_a_full_disk_on_one_rank_leaves_the_last_sharded_checkpoint(two_ranks, job):
+    message, left, resumed = two_ranks[job]
     assert "rank 1" in message
     assert left == ["ep0-ba1", "latest-sharded-rank0"]
     assert gap(resumed, two_ranks["plain"]) == 0
@@ -175,6 +214,16 @@ def test_dropout_goes_on_where_it_stopped(tmp_path, epoch):
 def test_rotation_goes_on_across_a_restart(tmp_path):
     broken_and_resumed(tmp_path, {"save_num_checkpoints_to_keep": 2})
     assert names(tmp_path) == ["ep0-ba2-rank0.pt", "ep0-ba3-rank0.pt", "latest-rank0.pt"]
+
+
+def test_rotation_spares_the_run_that_a_first_release_checkpoint_started_from(tmp_path, monkeypatch):
+    train(saved(tmp_path, 1, run_name="first"))
+    with monkeypatch.context() as first_release:  # It kept the loaded list of checkpoints, and wrote no records.
+        first_release.setattr(saver.CheckpointSaver, "after_load", lambda *_: None)
+        train(saved(tmp_path, 2, autoresume=False, load_path=str(tmp_path / "ep0-ba1-rank0.pt")))
+    shutil.rmtree(tmp_path / ".records")
+    train(saved(tmp_path, 3, save_num_checkpoints_to_keep=1))
+    assert names(tmp_path) == ["ep0-ba1-rank0.pt", "ep0-ba3-rank0.pt", "latest-rank0.pt"]
 
 
 def test_rotation_never_deletes_another_runs_checkpoint(tmp_path):
@@ -229,8 +278,9 @@ def test_loggers_that_store_files_get_the_checkpoint_and_its_link(tmp_path):
     assert Store.files == {name: (tmp_path / name).read_bytes(), "latest-rank0.pt.symlink": name.encode()}
 
 
-def test_an_object_store_is_left_to_composers_saver():
-    start = find_start(parse_config(settings(save_folder="s3://bucket/run", autoresume=True)), ExitStack(), ExitStack())
+def test_a_databricks_volume_is_left_to_composers_saver():
+    config = parse_config(settings(save_folder="dbfs:/Volumes/runs", autoresume=True))
+    start = find_start(config, ExitStack(), ExitStack())
     assert start.saver is None and start.keywords["autoresume"]
 
 

@@ -1,0 +1,111 @@
+"""Composer's `save_checkpoint` in two halves: gathering the state, and writing it, which another thread may do."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from composer import State
+from composer.utils import dist, reproducibility
+from composer.utils.checkpoint import glob_filter
+from torch.distributed import ProcessGroup
+
+from composer_ext.compat.composer import weights_only_state, write_checkpoint_file
+from composer_ext.compat.containers import tree_map
+from composer_ext.train.signals import shielding_subprocesses
+
+StateDict = dict[str, Any]
+
+
+def gather_state(
+    state: State, weights_only: bool, ignore_keys: list[str] | Callable[[StateDict], None] | None
+) -> StateDict:
+    """What this rank has of a checkpoint. Every rank calls this."""
+    torch.cuda.empty_cache()  # NCCL allocates outside torch's cache.
+    if weights_only:
+        gathered = {"state": weights_only_state(state)}
+    else:
+        gathered = {"state": state.state_dict(), "rng": reproducibility.get_rng_state()}
+    if ignore_keys:
+        (ignore_keys if callable(ignore_keys) else glob_filter(ignore_keys))(gathered)
+        gathered.setdefault("state", {})
+    if dist.get_global_rank() > 0:
+        gathered.pop("rng", None)  # Rank 0 has every rank's.
+    return gathered
+
+
+def snapshot(gathered: StateDict, offloaded: bool) -> StateDict:
+    """A copy in host memory, which training will not change.
+
+    With `offloaded`, gathering has already copied the weights and the optimizer's moments from the GPU.
+    """
+    copies: dict[int, Any] = {}
+    of_plain_tensors: dict[tuple[Any, ...], torch.Tensor] = {}
+
+    def keep(leaf: Any) -> None:
+        # An optimizer counts its steps on the host, and there gathering copies nothing.
+        if isinstance(leaf, torch.Tensor) and leaf.numel() > 1:
+            copies[id(leaf)] = leaf
+
+    def to_host(leaf: Any) -> None:
+        if not isinstance(leaf, torch.Tensor) or id(leaf) in copies:
+            return
+        # Tied weights are two tensors on one piece of memory, which a file holds once.
+        view = (leaf.data_ptr(), leaf.dtype, leaf.shape, leaf.stride()) if type(leaf) is torch.Tensor else (id(leaf),)
+        if view not in of_plain_tensors:
+            of_plain_tensors[view] = leaf.detach().to("cpu", copy=True)
+        copies[id(leaf)] = of_plain_tensors[view]
+
+    if offloaded:
+        tree_map(keep, [gathered["state"].get("model"), gathered["state"].get("optimizers")])
+    tree_map(to_host, gathered)
+    return copy.deepcopy(gathered, copies)
+
+
+def is_offloaded(state: State) -> bool:
+    return state.fsdp_enabled and not any(parameter.is_cpu for parameter in state.model.parameters())
+
+
+@dataclass(frozen=True)
+class Writers:
+    """The first `count` ranks, which hold one replica of the model between them. `group` is None for a full one."""
+
+    count: int = 1
+    group: ProcessGroup | None = None
+
+    @classmethod
+    def of(cls, state: State) -> "Writers":
+        if not state.fsdp_sharded_state_dict_enabled:
+            return cls()
+        assert state.device_mesh is not None
+        shards = state.device_mesh.get_group(state.device_mesh.ndim - 1)
+        return cls(shards.size(), shards)
+
+    def for_another_thread(self, timeout: float) -> "Writers":
+        """Two threads can't share a group, and a second NCCL group can deadlock. Every rank calls this."""
+        if self.group is None:
+            return self
+        ranks = list(range(self.count))
+        return Writers(self.count, torch.distributed.new_group(ranks, timedelta(seconds=timeout), "gloo"))
+
+    @property
+    def include_this_rank(self) -> bool:
+        return dist.get_global_rank() < self.count
+
+    def write(self, gathered: StateDict, checkpoint: Path) -> list[Path]:
+        """Every writer calls this, and gets the files that it wrote."""
+        if self.group is None:
+            checkpoint.parent.mkdir(parents=True, exist_ok=True)
+            with shielding_subprocesses():
+                write_checkpoint_file(gathered, str(checkpoint))
+            return [checkpoint]
+        # The tensors are on the host already, so the writer needs no CUDA stream to copy ahead on.
+        writer = dcp.FileSystemWriter(checkpoint, per_thread_copy_ahead=0)
+        planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+        dcp.save(gathered, storage_writer=writer, planner=planner, process_group=self.group)
+        rank = dist.get_global_rank()
+        return [*checkpoint.glob(f"__{rank}_*.distcp"), *([checkpoint / ".metadata"] if rank == 0 else [])]
