@@ -11,6 +11,7 @@ from composer_ext.console import notice
 from composer_ext.errors import warn
 from composer_ext.train.build import build_trainer
 from composer_ext.train.config.run import RunConfig
+from composer_ext.train.export.in_run import export_now
 from composer_ext.train.saving.base import save_now
 from composer_ext.train.saving.preemption import Preempted, StopWhenPreempted
 from composer_ext.train.signals import StopSignals
@@ -42,6 +43,10 @@ def _fit(config: RunConfig, trainer: Trainer) -> int | None:
     """Returns the number of the signal that has stopped the run, if one has."""
     state = trainer.state
     start = state.timestamp
+    if config.only_hf_checkpoint:
+        export_now(state)
+        if not config.only_composer_checkpoint:
+            return None
     if config.only_composer_checkpoint:
         save_now(trainer)
         notice("Saved a checkpoint without training, as only_composer_checkpoint asks.")
