@@ -56,7 +56,7 @@ class HuggingFaceTokenizer:
     def __init__(
         self, name: str, backend: tokenizers.Tokenizer, eos_token_id: int | None, pretrained: Any = None
     ) -> None:
-        self.name, self._backend, self.eos_token_id, self.pretrained = name, backend, eos_token_id, pretrained
+        self.name, self.backend, self.eos_token_id, self.pretrained = name, backend, eos_token_id, pretrained
         self._splits_special_tokens = bool(getattr(pretrained, "split_special_tokens", False))
         self._reset()
         self.vocab_size = max(*backend.get_vocab().values(), eos_token_id or 0) + 1
@@ -69,7 +69,7 @@ class HuggingFaceTokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         self._reset()
-        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        encodings = self.backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
     def gives_the_ids_of(self, other: "HuggingFaceTokenizer") -> bool:
@@ -77,16 +77,16 @@ class HuggingFaceTokenizer:
 
     def _rules(self) -> list[Any]:
         """All that decides the ids, less the settings that are off, which can be written in several ways."""
-        saved = json.loads(self._backend.to_str())
+        saved = json.loads(self.backend.to_str())
         model = {key: value for key, value in saved["model"].items() if value}
         steps = [saved["added_tokens"], saved["normalizer"], saved["pre_tokenizer"]]
         return [model, steps, self.opening, self.closing, self.eos_token_id, self._splits_special_tokens]
 
     def _reset(self) -> None:
         # A saved tokenizer may truncate, which would drop most of a document. Each call of `pretrained` sets these too.
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._backend.encode_special_tokens = self._splits_special_tokens
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.backend.encode_special_tokens = self._splits_special_tokens
 
 
 def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
