@@ -9,24 +9,23 @@ from composer.models import HuggingFaceModel
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PretrainedConfig
 
-from composer_ext.compat.hf import IN_FP32, attention_in_use
+from composer_ext.compat.hf import IN_FP32
 from composer_ext.compat.hf_peft import ADAPTER, running_module
-from composer_ext.errors import ComposerExtError
 from composer_ext.train.config.model import HFConfig
-from composer_ext.train.models.attention_choice import Choice, prepare
-from composer_ext.train.models.hf_attention import (
-    FAMILIES,
-    choose_kernels,
-    has_our_attention,
-    hf_needs,
-    model_inputs,
-    register,
-)
+from composer_ext.train.models.hf_attention import HFAttention
 from composer_ext.train.models.hf_config import load_config, not_loaded
 from composer_ext.train.models.hf_loss import add_fused_loss, logit_shape
+from composer_ext.train.models.hf_split import with_balance_loss
 from composer_ext.train.models.hf_weights import drawn_tensors, on_meta, pretrained_tensors
-from composer_ext.train.models.language_model import FUSED_LOSS, Batch, LanguageModel, loss_outputs
-from composer_ext.train.models.loss import next_tokens, plain_cross_entropy
+from composer_ext.train.models.language_model import (
+    FUSED_LOSS,
+    Batch,
+    LanguageModel,
+    loss_outputs,
+    own_targets,
+    share_of_loss,
+)
+from composer_ext.train.models.loss import plain_cross_entropy
 
 
 class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
@@ -37,20 +36,19 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
         text = config.get_text_config()
         if settings.allow_embedding_resizing:
             text.vocab_size = max(text.vocab_size, tokenizer_size or 0)
-        attention, kernels, not_flash = _attention(settings, config)
-        construct = partial(_construct, config, settings, attention)
+        attention = HFAttention(settings, config)
+        construct = partial(_construct, config, settings, attention.implementation)
         model = on_meta(construct)
         HuggingFaceModel.__init__(self, model, shift_labels=True)
-        self.settings, self._construct, self._not_flash = settings, construct, not_flash
-        self._kernels, self._needs = kernels, hf_needs(text)
+        self.settings, self._construct, self._attention = settings, construct, attention
         self._reads_weights = weights
         self.vocab_size, self.use_train_metrics = text.vocab_size, settings.use_train_metrics
 
         embedding = model.get_input_embeddings().weight
         tied = embedding is getattr(model.get_output_embeddings(), "weight", None)
         self.active_parameters = model.num_parameters() - (0 if tied else embedding.numel())
-        heads = self._needs.heads
-        self.attention_width = heads and text.num_hidden_layers * heads * self._needs.head_width
+        heads = self.attention_heads = attention.needs.heads
+        self.attention_width = heads and text.num_hidden_layers * heads * attention.needs.head_width
 
         self._lora = None
         if settings.has_lora:
@@ -70,30 +68,40 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
             add_fused_loss(model, shape)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        inputs = model_inputs(self.model, batch, our_attention=self._kernels is not None)
+        if "sequence_id" in batch:
+            self.keep_documents_apart()
+        run = partial(self._attention.call, self.model, batch, self.split)
         if "labels" not in batch:
-            return {"logits": self.model(**inputs).logits}
-        targets = next_tokens(batch["labels"])
+            return {"logits": run().logits}
+        labels = batch["labels"]
+        targets = own_targets(labels, self.split)
         if not self._not_fused:
-            return self.model(**inputs, fused_targets=targets)
-        outputs = self.model(**inputs, labels=batch["labels"])
+            return share_of_loss(run(fused_targets=targets), labels, self.split)
+        if self.split.degree > 1:
+            # The model's own loss would miss the target that is the next rank's first token.
+            outputs = run()
+            result = share_of_loss(
+                loss_outputs(plain_cross_entropy(outputs.logits, targets), targets), labels, self.split
+            )
+            return with_balance_loss(result, self.model.config, outputs.get("router_logits"), labels, self.split)
+        outputs = run(labels=labels)
         # Its loss may hold more than cross-entropy, such as a router's, so the metrics get their own.
         result = loss_outputs(plain_cross_entropy(outputs.logits.detach(), targets), targets)
         return result | {"loss": outputs.loss.where(result["tokens"] > 0, 0)}
 
+    def keep_documents_apart(self) -> None:
+        self._attention.keep_documents_apart(self._construct)
+
+    def split_sequences(self, degree: int, sequence_length: int, rank: int = 0) -> None:
+        if degree > 1:
+            self._attention.prepare_split(self.model)
+        super().split_sequences(degree, sequence_length, rank)
+
     def describe(self) -> dict[str, str]:
         return {
-            "attention": self._describe_attention(),
+            "attention": self._attention.describe(self.model),
             "loss": f"the model's own, on all logits ({self._not_fused})" if self._not_fused else FUSED_LOSS,
         }
-
-    def _describe_attention(self) -> str:
-        if self._kernels is None:
-            own = f"transformers' {attention_in_use(self.config)}"
-            return f"{own} ({self._not_flash})" if self._not_flash else own
-        on_gpu = next(self.parameters()).is_cuda
-        full, windowed = (choice.describe(self._needs, on_gpu) for choice in self._kernels)
-        return full if windowed == full else f"{full}; beyond a sliding window, {windowed}"
 
     def initial_tensors(self, seed: int) -> Iterator[tuple[str, Tensor]]:
         if self.settings.pretrained and self._reads_weights:
@@ -124,32 +132,3 @@ def _construct(config: PretrainedConfig, settings: HFConfig, attention: str | No
         )
     except (ImportError, OSError, ValueError) as error:
         raise not_loaded(settings.pretrained_model_name_or_path, error) from None
-
-
-def _attention(settings: HFConfig, config: PretrainedConfig) -> tuple[str | None, tuple[Choice, Choice] | None, str]:
-    """The `attn_implementation` to build with; our kernels, if it is ours; and else why it is not as asked."""
-    asked = "flash_attention_2" if settings.use_flash_attention_2 else settings.attn_implementation
-    needs, note = hf_needs(config.get_text_config()), ""
-    if asked == "flash_attention_2":
-        choice = prepare("flash", needs)
-        if choice.kernel == "FA2":
-            return asked, None, ""
-        asked, note = None, choice.reason
-    ours = has_our_attention(config, settings)
-    if asked == "sdpa" and needs.softcap and ours:
-        wanted = "torch"  # transformers' `sdpa` can't cap the scores.
-    elif asked in (None, "cudnn"):
-        wanted = asked or ("flash" if note else "auto")
-    else:
-        return asked, None, ""
-    if ours:
-        choices = choose_kernels(wanted, needs)
-        return register(*(choice.kernel for choice in choices)), choices, ""
-    if asked == "cudnn":
-        raise ComposerExtError(
-            f"model.attn_implementation: cudnn is not offered for this {config.model_type} model.",
-            "Our attention replaces a model's own only in transformers' code for: " + ", ".join(FAMILIES) + ".",
-            "Set model.attn_implementation=null.",
-            id="attention-unsupported",
-        )
-    return None, None, note

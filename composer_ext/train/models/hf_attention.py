@@ -4,26 +4,32 @@ transformers' own `sdpa` can't be told which kernel to run. In transformers 4 it
 ignores a cap on the scores, and builds a dense mask for every batch, which rules out the fast kernels.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig
 from transformers.masking_utils import sdpa_mask
 
-from composer_ext.compat.hf import queries_of_mask
+from composer_ext.compat.hf import attention_in_use, queries_of_mask
+from composer_ext.core.autocast import compute_dtype
+from composer_ext.errors import ComposerExtError
+from composer_ext.parallel.sequence_split import SequenceSplit
 from composer_ext.train.config.model import HFConfig
-from composer_ext.train.models.attention import AttentionInputs, attend, kernel_for
+from composer_ext.train.models.attention import AttentionInputs, attend, same_document, visible_keys, without_mask
 from composer_ext.train.models.attention_choice import Choice, Kernel, Needs, prepare
+from composer_ext.train.models.hf_documents import Way, find_way, positions_in_documents
+from composer_ext.train.models.hf_split import WholeRowRotary
 
 # Their attention is no more than `Needs` can say, and a test holds each against transformers' eager one.
 FAMILIES = (
     *("cohere", "gemma", "gemma2", "gemma3_text", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
     *("olmo", "olmo2", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3", "starcoder2"),
 )
+_OFFERED = f"Our attention replaces a model's own only in transformers' code for: {', '.join(FAMILIES)}."
 
 
 def has_our_attention(config: PretrainedConfig, settings: HFConfig) -> bool:
@@ -46,26 +52,126 @@ def hf_needs(config: PretrainedConfig) -> Needs:
     )
 
 
-def choose_kernels(asked: str, needs: Needs) -> tuple[Choice, Choice]:
-    """The choice for layers that see every earlier token, and for those whose window is shorter than the batch."""
-    full = prepare(asked, replace(needs, window=False))
-    return full, prepare("auto" if asked == "cudnn" else asked, needs) if needs.window else full
+class HFAttention:
+    """Which attention a model has, and how a batch's documents and its split among ranks reach it."""
+
+    def __init__(self, settings: HFConfig, config: PretrainedConfig) -> None:
+        self.needs, self._family = hf_needs(config.get_text_config()), config.model_type
+        self._way: Way | None = None
+        self._rotary: WholeRowRotary | None = None
+        self._not_flash = ""
+        asked = "flash_attention_2" if settings.use_flash_attention_2 else settings.attn_implementation
+        orders = {None: "auto", "cudnn": "cudnn", "flash_attention_2": "flash"}
+        if self.needs.softcap:
+            orders["sdpa"] = "torch"  # transformers' `sdpa` can't cap the scores.
+        self._offered = has_our_attention(config, settings)
+        self._order = orders.get(asked) if self._offered else None
+        self._choices: tuple[Choice, ...] = ()
+        if self._order:
+            self._choose_kernels()
+            asked = _register(*(choice.kernel for choice in self._choices))
+        elif asked == "cudnn":
+            raise ComposerExtError(
+                f"model.attn_implementation: cudnn is not offered for this {self._family} model.",
+                _OFFERED,
+                "Set model.attn_implementation=null.",
+                id="attention-unsupported",
+            )
+        elif asked == "flash_attention_2" and (choice := prepare("flash", self.needs)).kernel != "FA2":
+            asked, self._not_flash = None, choice.reason
+        self.implementation = asked
+        """The `attn_implementation` to build the model with."""
+
+    def _choose_kernels(self) -> None:
+        """For layers that see every earlier token, and for those whose window is shorter than the batch."""
+        assert self._order is not None
+        full = prepare(self._order, replace(self.needs, window=False))
+        windowed = prepare("auto" if self._order == "cudnn" else self._order, self.needs) if self.needs.window else full
+        self._choices = full, windowed
+
+    def describe(self, model: nn.Module) -> str:
+        if not self._order:
+            notes = "; ".join(filter(None, (self._not_flash, self._way and self._way.title)))
+            own = f"transformers' {attention_in_use(model.config)}"
+            return f"{own} ({notes})" if notes else own
+        on_gpu = next(model.parameters()).is_cuda
+        full = self._choices[0].describe(replace(self.needs, window=False), on_gpu)
+        windowed = self._choices[1].describe(self.needs, on_gpu)
+        return full if windowed == full else f"{full}; beyond a sliding window, {windowed}"
+
+    def keep_documents_apart(self, construct: Callable[[], nn.Module]) -> None:
+        """`construct` builds the model anew."""
+        if self.needs.documents:
+            return
+        if not self._order:
+            self._way = find_way(construct)
+        self.needs = replace(self.needs, documents=True)
+        if self._order:
+            self._choose_kernels()
+
+    def prepare_split(self, model: nn.Module) -> None:
+        if not self._order:
+            raise ComposerExtError(
+                f"This {self._family} model can't split its sequences among ranks.",
+                "Only our attention exchanges tokens between ranks. "
+                + (f"model.attn_implementation asks for `{self.implementation}`." if self._offered else _OFFERED),
+                "Set model.attn_implementation=null." if self._offered else "Set cp_config=null.",
+                id="context-parallel-unsupported",
+            )
+        self._rotary = self._rotary or WholeRowRotary(model)
+
+    def call(
+        self, model: Callable[..., Any], batch: Mapping[str, Tensor], split: SequenceSplit, **keywords: Any
+    ) -> Any:
+        """Run the model on this rank's tokens of the batch. Documents need `keep_documents_apart` first."""
+        inputs = {key: batch[key] for key in ("input_ids", "attention_mask", "position_ids") if key in batch}
+        documents = batch.get("sequence_id")
+        if documents is not None and "position_ids" not in inputs:
+            inputs["position_ids"] = positions_in_documents(documents)
+        if not self._order:
+            return model(**(inputs if documents is None else self._way.inputs(inputs, documents)), **keywords)  # type: ignore[union-attr]
+        if documents is None and split.degree == 1:
+            if len(inputs) == 1:
+                inputs["attention_mask"] = no_padding(batch["input_ids"])
+            return model(**inputs, **keywords)
+
+        ids = batch["input_ids"]
+        positions = inputs.get("position_ids", torch.arange(ids.shape[1], device=ids.device)[None])
+        inputs |= {"input_ids": split.own(ids), "position_ids": split.own(positions)}
+        inputs.setdefault("attention_mask", no_padding(inputs["input_ids"]))
+        if self._rotary:
+            self._rotary.last_position = positions.max() if split.degree > 1 else None
+        kernels = [choice.kernel for choice in self._choices]
+        _RUNNING.append(_Rows(kernels, None if documents is None else split.padded(documents), split, masks=[]))
+        try:
+            outputs = model(**inputs, **keywords)
+        finally:
+            rows = _RUNNING.pop()
+            if self._rotary:
+                self._rotary.last_position = None
+        if not rows.masks:
+            raise _own_mask("It does not ask transformers' registry for its mask.")
+        return outputs
 
 
-def register(full: Kernel, windowed: Kernel) -> str:
+class _Rows(NamedTuple):
+    """What transformers has no argument for. Only `_mask` reads it, before the blocks, so a recompute needs none."""
+
+    kernels: list[Kernel]
+    documents: Tensor | None
+    split: SequenceSplit
+    masks: list[AttentionInputs]
+
+
+_RUNNING: list[_Rows] = []
+
+
+def _register(full: Kernel, windowed: Kernel) -> str:
     """The `attn_implementation` that runs these kernels."""
     name = f"composer_ext_{full}_{windowed}".replace("sdpa", "torch")  # transformers looks for `sdpa` in the name.
     AttentionInterface.register(name, _attention)
     AttentionMaskInterface.register(name, partial(_mask, full, windowed))
     return name
-
-
-def model_inputs(model: nn.Module, batch: Mapping[str, Tensor], *, our_attention: bool) -> dict[str, Any]:
-    """The keywords of the model's call for a batch, labels aside."""
-    inputs = {key: batch[key] for key in ("input_ids", "attention_mask", "position_ids") if key in batch}
-    if our_attention and len(inputs) == 1:
-        inputs["attention_mask"] = no_padding(batch["input_ids"])
-    return inputs
 
 
 def no_padding(input_ids: Tensor) -> Tensor:
@@ -78,19 +184,35 @@ def no_padding(input_ids: Tensor) -> Tensor:
 
 def _mask(full: Kernel, windowed: Kernel, **arguments: Any) -> AttentionInputs:
     """Runs once a batch for each kind of layer. What it returns reaches `_attention` as the mask."""
+    rows = _RUNNING[-1] if _RUNNING else _Rows([full, windowed], None, SequenceSplit(), masks=[])
     length, device = queries_of_mask(arguments)
     padding, size = arguments["attention_mask"], arguments.get("local_size")
     unpadded = padding is None or padding.stride() == (0, 0)
     # transformers forbids the skip when it has added anything to the causal or sliding mask.
-    if not (arguments["allow_is_causal_skip"] and unpadded and length == arguments["kv_length"]):
+    if arguments["allow_is_causal_skip"] and unpadded and length == arguments["kv_length"]:
+        length *= rows.split.degree
+        window = -1 if size is None or length <= size else size - 1
+        dtype = compute_dtype(torch.empty(0, dtype=arguments["dtype"], device=device))
+        shape = torch.empty((), device=device).expand(arguments["batch_size"], length)
+        layout = without_mask(rows.kernels[window >= 0], shape, dtype, rows.documents, window)
+        layout = layout or AttentionInputs(bias=visible_keys(length, device, rows.documents, window))
+    elif rows.split.degree > 1:
+        raise _own_mask("The batch has an `attention_mask`, or the model's attention is not causal.")
+    else:
         never_skipped: dict[str, Any] = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        return AttentionInputs(bias=sdpa_mask(**arguments | never_skipped))
-    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else arguments["dtype"]
-    if size is None or length <= size:
-        return AttentionInputs(kernel_for(full, device, dtype, length))
-    if kernel_for(windowed, device, dtype, length) == "FA2":
-        return AttentionInputs("FA2", window=size - 1)
-    return AttentionInputs(bias=torch.ones(length, length, dtype=torch.bool, device=device).tril().triu(1 - size))
+        visible = sdpa_mask(**arguments | never_skipped)
+        layout = AttentionInputs(bias=visible if rows.documents is None else visible & same_document(rows.documents))
+    rows.masks.append(layout)
+    return layout.on_rank(rows.split)
+
+
+def _own_mask(cause: str) -> ComposerExtError:
+    return ComposerExtError(
+        "Our attention can't split this model's sequences or keep its documents apart.",
+        cause,
+        "Set cp_config=null and model.attn_implementation=sdpa.",
+        id="attention-unsupported",
+    )
 
 
 def _attention(

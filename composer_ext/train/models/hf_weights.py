@@ -32,9 +32,14 @@ _WEIGHT_FILES = (
 )
 
 
+def without_weights(construct: Callable[[], Any]) -> Any:
+    """Parameters are on `meta`, and buffers have their values."""
+    return _partly_real(construct, (), 0)[0]
+
+
 def on_meta(construct: Callable[[], Any]) -> Any:
     # Not under `torch.device("meta")`, which would also empty tensors that are plain attributes, such as GPT-J's.
-    return _partly_real(construct, (), 0)[0].to("meta")
+    return without_weights(construct).to("meta")
 
 
 def drawn_tensors(construct: Callable[[], Any], seed: int) -> Iterator[tuple[str, Tensor]]:

@@ -7,12 +7,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from composer_ext.train.config.model import HFConfig
-from composer_ext.train.models import hf_attention
 from composer_ext.train.models.attention_choice import attention_variants
 from composer_ext.train.models.hf_attention import FAMILIES
 from tests.expect import raises
 from tests.train.models.kernels import H100, as_on_a_gpu, on_machine
-from tests.train.models.small import gradients, tokens
+from tests.train.models.small import each_alone, gradients, tokens, with_documents
 from tests.train.models.small_hf import config_of, from_config
 
 MIXED = {"num_hidden_layers": 2, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
@@ -44,12 +43,21 @@ def test_it_computes_what_the_models_own_does(tmp_path, family, monkeypatch):
 
     ids = batch["input_ids"]
     with torch.no_grad():
-        with as_on_a_gpu(monkeypatch, hf_attention) as ran:
+        with as_on_a_gpu(monkeypatch) as ran:
             actual = ours({"input_ids": ids})["logits"].float()
         # Rounding can send a token to other experts, so the typical token is compared.
         expected = eager(ids, use_cache=False).logits
     assert ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.03
     assert ran <= {"cudnn", "FA2"} and ("FA2" in ran) == (family in WINDOWED)
+
+    packed = with_documents({"input_ids": ids})
+    with torch.no_grad():
+        expected = each_alone(lambda ids: eager(ids, use_cache=False).logits, packed)
+        torch.testing.assert_close(ours(packed)["logits"], expected, rtol=1e-4, atol=1e-4)
+        with as_on_a_gpu(monkeypatch) as ran:
+            actual = ours(packed)["logits"].float()
+    assert ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.03
+    assert ran == {"FA2"}
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
