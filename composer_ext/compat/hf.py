@@ -10,6 +10,15 @@ from packaging.version import Version
 IS_5 = Version(transformers.__version__).major >= 5
 # transformers 5 renamed this argument of its constructors.
 IN_FP32 = {"dtype" if IS_5 else "torch_dtype": torch.float32}
+# Given a config that ties two weights and files that hold them apart, only transformers 5 believes the files.
+UNTIES_WHAT_DIFFERS = IS_5
+
+
+def key_in_file(config: Any, saved: Mapping[str, Any], key: str) -> str:
+    """What a saved config calls a setting. Families have aliases, and transformers 5 renamed the rotary settings."""
+    if IS_5 and key in (rotary := ("rope_scaling", "rope_parameters")):
+        return next((name for name in rotary if saved.get(name)), key)
+    return config.attribute_map.get(key, key)
 
 
 def attention_in_use(config: Any) -> str:

@@ -35,8 +35,7 @@ def replaced_modules(model: nn.Module) -> Iterator[nn.Module]:
 
 def running_module(module: Any) -> Any:
     """The trained copy of a module in `modules_to_save`, and otherwise the module itself."""
-    copies = dict(module.named_children()).get("modules_to_save")
-    return module if copies is None else copies[ADAPTER]
+    return module.modules_to_save[ADAPTER] if hasattr(module, "original_module") else module
 
 
 def skip_input_cast(layer: Any) -> None:

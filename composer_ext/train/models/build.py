@@ -22,7 +22,7 @@ def build_model(
     eos_token_id: int | None = None,
     seed: int = 17,
 ) -> LanguageModel:
-    """With `meta`, no weight is allocated or downloaded. Without `weights`, pretrained ones are random."""
+    """With `meta`, no weight is allocated. Without `weights`, none is downloaded: pretrained ones are random."""
     model: LanguageModel
     if isinstance(config, MPTConfig):
         model = ComposerMPT(config, getattr(tokenizer, "eos_token_id", None) if eos_token_id is None else eos_token_id)

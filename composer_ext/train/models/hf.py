@@ -6,26 +6,19 @@ from functools import partial
 from typing import Any
 
 from composer.models import HuggingFaceModel
-from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PretrainedConfig
+from torch import Tensor
 
-from composer_ext.compat.hf import IN_FP32
-from composer_ext.compat.hf_peft import ADAPTER, running_module
+from composer_ext.compat.hf import UNTIES_WHAT_DIFFERS
+from composer_ext.compat.hf_peft import ADAPTER
+from composer_ext.core.experts import find_mixtures
+from composer_ext.errors import ComposerExtError, warn
 from composer_ext.train.config.model import HFConfig
-from composer_ext.train.models.hf_attention import HFAttention
-from composer_ext.train.models.hf_config import load_config, not_loaded
-from composer_ext.train.models.hf_loss import add_fused_loss, logit_shape
-from composer_ext.train.models.hf_split import with_balance_loss
-from composer_ext.train.models.hf_weights import drawn_tensors, on_meta, pretrained_tensors
-from composer_ext.train.models.language_model import (
-    FUSED_LOSS,
-    Batch,
-    LanguageModel,
-    loss_outputs,
-    own_targets,
-    share_of_loss,
-)
-from composer_ext.train.models.loss import plain_cross_entropy
+from composer_ext.train.models.hf_active import active_and_frozen
+from composer_ext.train.models.hf_comparison import choose_path
+from composer_ext.train.models.hf_config import construct_model, load_config
+from composer_ext.train.models.hf_loss import add_loss, batch_outputs, linear_head
+from composer_ext.train.models.hf_weights import on_meta, pretrained_tensors, random_tensors, untied_in_files
+from composer_ext.train.models.language_model import FUSED_LOSS, Batch, LanguageModel
 
 
 class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
@@ -36,17 +29,16 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
         text = config.get_text_config()
         if settings.allow_embedding_resizing:
             text.vocab_size = max(text.vocab_size, tokenizer_size or 0)
-        attention = HFAttention(settings, config)
-        construct = partial(_construct, config, settings, attention.implementation)
+        attention, plan, not_fused = choose_path(settings, config)
+        construct = partial(construct_model, settings, config, attention.implementation)
         model = on_meta(construct)
+        if settings.pretrained and weights and _unties(settings, model):
+            config.tie_word_embeddings = text.tie_word_embeddings = False
+            model = on_meta(construct)
         HuggingFaceModel.__init__(self, model, shift_labels=True)
         self.settings, self._construct, self._attention = settings, construct, attention
         self._reads_weights = weights
         self.vocab_size, self.use_train_metrics = text.vocab_size, settings.use_train_metrics
-
-        embedding = model.get_input_embeddings().weight
-        tied = embedding is getattr(model.get_output_embeddings(), "weight", None)
-        self.active_parameters = model.num_parameters() - (0 if tied else embedding.numel())
         heads = self.attention_heads = attention.needs.heads
         self.attention_width = heads and text.num_hidden_layers * heads * attention.needs.head_width
 
@@ -56,38 +48,16 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
 
             self._lora = Lora(settings)
             self._lora.add_to(model)
+        self.active_parameters, self._frozen_parameters = active_and_frozen(model)
 
-        self._not_fused = None
-        if settings.loss_fn == "torch_crossentropy":
-            self._not_fused = "loss_fn: torch_crossentropy"
-        elif type(running_module(model.get_output_embeddings())) is not nn.Linear:
-            self._not_fused = "the output layer is no plain nn.Linear"
-        elif (shape := logit_shape(model)) is None:
-            self._not_fused = f"the fused loss is not known to match {type(model).__name__}'s"
-        else:
-            add_fused_loss(model, shape)
+        self._not_fused = _reason_not_to_fuse(settings, model) or not_fused
+        self._plan = plan._replace(shape=None) if self._not_fused else plan
+        add_loss(model, self._plan)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         if "sequence_id" in batch:
             self.keep_documents_apart()
-        run = partial(self._attention.call, self.model, batch, self.split)
-        if "labels" not in batch:
-            return {"logits": run().logits}
-        labels = batch["labels"]
-        targets = own_targets(labels, self.split)
-        if not self._not_fused:
-            return share_of_loss(run(fused_targets=targets), labels, self.split)
-        if self.split.degree > 1:
-            # The model's own loss would miss the target that is the next rank's first token.
-            outputs = run()
-            result = share_of_loss(
-                loss_outputs(plain_cross_entropy(outputs.logits, targets), targets), labels, self.split
-            )
-            return with_balance_loss(result, self.model.config, outputs.get("router_logits"), labels, self.split)
-        outputs = run(labels=labels)
-        # Its loss may hold more than cross-entropy, such as a router's, so the metrics get their own.
-        result = loss_outputs(plain_cross_entropy(outputs.logits.detach(), targets), targets)
-        return result | {"loss": outputs.loss.where(result["tokens"] > 0, 0)}
+        return batch_outputs(self.model, self._attention, batch, self.split)
 
     def keep_documents_apart(self) -> None:
         self._attention.keep_documents_apart(self._construct)
@@ -95,19 +65,36 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
     def split_sequences(self, degree: int, sequence_length: int, rank: int = 0) -> None:
         if degree > 1:
             self._attention.prepare_split(self.model)
+        if degree > 1 and self._plan.own:
+            raise ComposerExtError(
+                f"{type(self.model).__name__} can't split its sequences among ranks.",
+                "Its own loss has a further term, which it computes only for whole rows.",
+                "Set cp_config=null.",
+                id="context-parallel-unsupported",
+            )
         super().split_sequences(degree, sequence_length, rank)
 
+    def flops_per_batch(self, batch: Batch) -> int:
+        """A frozen weight takes two matmuls of the usual three."""
+        matmuls = 3 * (self.active_parameters + 2 * self.attention_width * batch["input_ids"].shape[1])
+        return super().flops_per_batch(batch) * (matmuls - self._frozen_parameters) // matmuls
+
     def describe(self) -> dict[str, str]:
-        return {
-            "attention": self._attention.describe(self.model),
-            "loss": f"the model's own, on all logits ({self._not_fused})" if self._not_fused else FUSED_LOSS,
-        }
+        loss = f"on all logits at once ({self._not_fused})" if self._not_fused else FUSED_LOSS
+        if weight := self._plan.auxiliary_weight:
+            loss += f", plus {weight:g} × the routers' auxiliary loss"
+        rows = {"attention": self._attention.describe(self.model), "loss": loss}
+        if self._lora:
+            rows["LoRA"] = self._lora.describe(self.model)
+        return rows
 
     def initial_tensors(self, seed: int) -> Iterator[tuple[str, Tensor]]:
+        if not self.settings.pretrained and not self._lora:
+            self._warn_of_no_auxiliary_loss()
         if self.settings.pretrained and self._reads_weights:
             tensors = pretrained_tensors(self._construct, self.settings)
         else:
-            tensors = drawn_tensors(self._construct, seed)
+            tensors = random_tensors(self._construct, seed)
         if self._lora:
             tensors = self._lora.initial_tensors(on_meta(self._construct), tensors, seed, weights=self._reads_weights)
         for name, tensor in tensors:
@@ -121,14 +108,34 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
             metadata["model"]["peft_config"] = {"file_extension": ".json", "content": json.loads(as_saved)}
         return metadata
 
-
-def _construct(config: PretrainedConfig, settings: HFConfig, attention: str | None) -> Any:
-    try:
-        return AutoModelForCausalLM.from_config(
-            config,
-            attn_implementation=attention,
-            trust_remote_code=settings.trust_remote_code,
-            **IN_FP32,
+    def _warn_of_no_auxiliary_loss(self) -> None:
+        if self._plan.auxiliary_weight or self._plan.own or not find_mixtures(self.model):
+            return
+        text = self.config.get_text_config()
+        advice = "transformers has no such loss for this model."
+        if hasattr(text, "output_router_logits") and hasattr(text, "router_aux_loss_coef"):
+            advice = "Set model.config_overrides.output_router_logits=true, with a router_aux_loss_coef above 0."
+        warn(
+            "A mixture of experts starts from random weights with no auxiliary loss, so its routers may send all "
+            f"tokens to a few experts. {advice}",
+            id="auxiliary-loss-off",
         )
-    except (ImportError, OSError, ValueError) as error:
-        raise not_loaded(settings.pretrained_model_name_or_path, error) from None
+
+
+def _reason_not_to_fuse(settings: HFConfig, model: Any) -> str:
+    if settings.loss_fn == "torch_crossentropy":
+        return "loss_fn: torch_crossentropy"
+    if not type(model).__module__.startswith("transformers.models."):
+        return "a repository's own code may treat large logits otherwise than a miniature's"
+    return "" if linear_head(model) else "the output layer is no plain nn.Linear"
+
+
+def _unties(settings: HFConfig, model: Any) -> bool:
+    """Files can contradict a config that ties the output layer. We then do as transformers does, and say so."""
+    if (key := untied_in_files(model, settings)) is None:
+        return False
+    unties = UNTIES_WHAT_DIFFERS and "tie_word_embeddings" not in settings.config_overrides
+    dropped = "It is dropped. To keep it, set model.config_overrides.tie_word_embeddings=false."
+    outcome = "It is kept, untied." if unties else dropped
+    warn(f"The config ties `{key}` to the embedding, but the files hold other values for it. {outcome}", id="tied-head")
+    return unties

@@ -29,11 +29,15 @@ class HFAdapter:
 
     def from_files(self, readers: Mapping[str, Reader]) -> dict[str, Stored]:
         """From a reader for each key in the files to one for each of the model's tensors that they give."""
+        return {name: copies[0] for name, copies in self.copies_in_files(readers).items()}
+
+    def copies_in_files(self, readers: Mapping[str, Reader]) -> dict[str, list[Stored]]:
+        """The same with every copy, since files may hold a tied weight under each of its names."""
         stored = {self._bare(name): it for name, it in from_file_layout(self._model, readers).items()}
-        found: dict[str, Stored] = {}
+        found: dict[str, list[Stored]] = {}
         for name, first_name in self._first_name.items():
             if self._bare(name) in stored:
-                found.setdefault(first_name, stored[self._bare(name)])
+                found.setdefault(first_name, []).append(stored[self._bare(name)])
         return found
 
     def file_keys(self) -> dict[str, list[str]]:

@@ -59,6 +59,11 @@ class Lora:
             _require_matches("modules_to_save", self.settings.modules_to_save, names, names)
         model.to("meta")
 
+    def describe(self, model: nn.Module) -> str:
+        trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        total = sum(parameter.numel() for parameter in model.parameters())
+        return f"rank {self.settings.r} on {len(_adapted(model))} layers; {trained:,} of {total:,} parameters train"
+
     def initial_tensors(
         self, skeleton: Any, base_tensors: Iterable[tuple[str, Tensor]], seed: int, *, weights: bool
     ) -> Iterator[tuple[str, Tensor]]:

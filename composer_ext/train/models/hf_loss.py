@@ -1,49 +1,102 @@
-"""The fused loss for Hugging Face models whose last steps are known.
+"""A Hugging Face model's loss, computed inside its own call, because FSDP gathers the output layer only there.
 
-Between its output layer and its loss a model may scale or cap the logits, or add a term. So only these families get
-the fused loss, and a test holds each one against the model's own loss and gradients.
+The model's own forward always runs, so whatever it does before its output layer is kept. For the fused loss, that
+layer then hands back no logits, and takes the loss of its input instead.
 """
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial, update_wrapper
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn import functional
 
-from composer_ext.train.models.language_model import loss_outputs
-from composer_ext.train.models.loss import fused_cross_entropy
-from composer_ext.train.models.loss_kernel import LogitShape
-
-_PLAIN = (
-    *("falcon", "gemma", "gpt2", "gpt_neox", "gptj", "llama", "mistral", "olmo", "olmo2"),
-    *("phi", "phi3", "qwen2", "qwen3", "stablelm", "starcoder2"),
-)
-FAMILIES: dict[str, Callable[[Any], LogitShape]] = {
-    **dict.fromkeys(_PLAIN, lambda config: LogitShape()),
-    "cohere": lambda config: LogitShape(scale=config.logit_scale),
-    "gemma2": lambda config: LogitShape(cap=config.final_logit_softcapping),
-    "gemma3_text": lambda config: LogitShape(cap=config.final_logit_softcapping),
-    "granite": lambda config: LogitShape(scale=1 / config.logits_scaling),
-}
+from composer_ext.compat.hf_peft import running_module
+from composer_ext.parallel.sequence_split import SequenceSplit
+from composer_ext.train.models.hf_attention import HFAttention
+from composer_ext.train.models.hf_split import with_balance_loss
+from composer_ext.train.models.language_model import Batch, loss_outputs, own_targets, share_of_loss
+from composer_ext.train.models.loss import fused_cross_entropy, plain_cross_entropy
+from composer_ext.train.models.loss_kernel import IGNORED, LogitShape
 
 
-def logit_shape(model: Any) -> LogitShape | None:
-    """None for a model that must compute its own loss. Remote code always must: it may reuse a family's name."""
-    shape = FAMILIES.get(model.config.model_type)
-    return shape(model.config) if shape and type(model).__module__.startswith("transformers.models.") else None
+class LossPlan(NamedTuple):
+    shape: LogitShape | None = None
+    """What the model does to its logits, for the fused loss. None takes the loss of all its logits at once."""
+    auxiliary_weight: float = 0.0
+    """What multiplies the `aux_loss` of a mixture of experts."""
+    own: bool = False
+    """The model's own loss has a further term, which only a call with labels gives."""
 
 
-def add_fused_loss(model: nn.Module, shape: LogitShape) -> None:
-    """Make `model(..., fused_targets=...)` give `loss_outputs`. Other calls, such as `generate`'s, are as before.
+def linear_head(model: Any) -> nn.Linear | None:
+    """The output layer, if the fused loss can stand in for it."""
+    head = running_module(model.get_output_embeddings())
+    return head if type(head) is nn.Linear else None
 
-    The loss runs inside the model's own call because FSDP gathers the output layer only there.
+
+def add_loss(model: Any, plan: LossPlan) -> None:
+    """Make `model(..., targets=...)` give `loss_outputs`. Other calls, such as `generate`'s, are as before.
+
+    A mixture's term comes apart from the cross-entropy, as `auxiliary`, with the `router_logits` that it is made of.
     """
-    model.forward = update_wrapper(partial(_forward, model, shape), type(model).forward)
+    fused = None
+    if plan.shape and (head := linear_head(model)):
+        fused = _Fused(plan.shape)
+        head.forward = partial(_head_forward, head, fused)  # type: ignore[method-assign]
+    model.forward = update_wrapper(partial(_forward, model, plan, fused), type(model).forward)
 
 
-def _forward(model: Any, shape: LogitShape, *args: Any, fused_targets: Tensor | None = None, **kwargs: Any) -> Any:
-    if fused_targets is None:
-        return type(model).forward(model, *args, **kwargs)
-    trunk = getattr(model, "model", model.base_model)  # Gemma 3's `base_model` is the whole model.
-    hidden, head = trunk(*args, **kwargs)[0], model.get_output_embeddings()
-    return loss_outputs(fused_cross_entropy(hidden, head.weight, head.bias, fused_targets, shape), fused_targets)
+def batch_outputs(model: Any, attention: HFAttention, batch: Batch, split: SequenceSplit) -> dict[str, Tensor]:
+    """A `LanguageModel`'s outputs, after `add_loss`. Only the loss has the auxiliary term: metrics do not."""
+    if "labels" not in batch:
+        return {"logits": attention.call(model, batch, split).logits}
+    labels = batch["labels"]
+    outputs = attention.call(model, batch, split, targets=own_targets(labels, split))
+    result = share_of_loss({key: outputs[key] for key in ("loss", "summed", "tokens")}, labels, split)
+    if "auxiliary" not in outputs:
+        return result
+    if split.degree > 1:
+        return with_balance_loss(result, model.config, outputs["router_logits"], labels, split)
+    return result | {"loss": result["loss"] + outputs["auxiliary"].where(result["tokens"] > 0, 0)}
+
+
+@dataclass
+class _Fused:
+    """Carries the targets to the output layer and the loss back, past a forward that has no place for them."""
+
+    shape: LogitShape
+    targets: Tensor | None = None
+    summed: Any = None
+
+
+def _head_forward(head: nn.Linear, fused: _Fused, hidden: Tensor) -> Tensor:
+    if fused.targets is None:
+        return functional.linear(hidden, head.weight, head.bias)
+    fused.summed = fused_cross_entropy(hidden, head.weight, head.bias, fused.targets, fused.shape)
+    return hidden.new_empty(len(hidden), 0, head.out_features)
+
+
+def _forward(
+    model: Any, plan: LossPlan, fused: _Fused | None, *args: Any, targets: Tensor | None = None, **kwargs: Any
+) -> Any:
+    forward = partial(type(model).forward, model, *args, **kwargs)
+    if targets is None:
+        return forward()
+    if plan.own:
+        outputs = forward(labels=functional.pad(targets[:, :-1], (1, 0), value=IGNORED))
+        result = loss_outputs(plain_cross_entropy(outputs.logits.detach(), targets), targets)
+        return result | {"loss": outputs.loss.where(result["tokens"] > 0, 0)}
+    if fused:
+        fused.targets = targets
+        try:
+            outputs, summed = forward(), fused.summed
+        finally:
+            fused.targets = fused.summed = None
+    else:
+        outputs = forward()
+        summed = plain_cross_entropy(outputs.logits, targets)
+    result = loss_outputs(summed, targets)
+    if plan.auxiliary_weight and isinstance(getattr(outputs, "aux_loss", None), Tensor):
+        result |= {"auxiliary": plan.auxiliary_weight * outputs.aux_loss, "router_logits": outputs.router_logits}
+    return result

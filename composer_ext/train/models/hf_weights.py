@@ -20,10 +20,11 @@ from transformers.utils import cached_file
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.train.config.model import HFConfig
 from composer_ext.train.models.hf_adapter import HFAdapter
-from composer_ext.train.models.hf_config import location
+from composer_ext.train.models.hf_config import location, quantized
 from composer_ext.train.models.mpt_init import seed_for
 
 _SHARES = 16
+_UNQUANTIZED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -32,17 +33,32 @@ _WEIGHT_FILES = (
 )
 
 
-def without_weights(construct: Callable[[], Any]) -> Any:
-    """Parameters are on `meta`, and buffers have their values."""
-    return _partly_real(construct, (), 0)[0]
-
-
 def on_meta(construct: Callable[[], Any]) -> Any:
     # Not under `torch.device("meta")`, which would also empty tensors that are plain attributes, such as GPT-J's.
     return without_weights(construct).to("meta")
 
 
-def drawn_tensors(construct: Callable[[], Any], seed: int) -> Iterator[tuple[str, Tensor]]:
+def without_weights(construct: Callable[[], Any]) -> Any:
+    """Parameters are on `meta`, and buffers have their values."""
+    return _partly_real(construct, (), 0)[0]
+
+
+def untied_in_files(model: Any, settings: HFConfig) -> str | None:
+    """The key of a tensor that the model ties to another, and that the files hold with other values."""
+    if len(list(model.parameters())) == len(list(model.named_parameters(remove_duplicate=False))):
+        return None
+    try:
+        readers = dict(_readers(settings))
+    except ComposerExtError:  # It is raised again when the weights are needed.
+        return None
+    for first, *others in HFAdapter(model).copies_in_files(readers).values():
+        for other in others:
+            if not torch.equal(first.read().float(), other.read().float()):
+                return other.keys[0]
+    return None
+
+
+def random_tensors(construct: Callable[[], Any], seed: int) -> Iterator[tuple[str, Tensor]]:
     skeleton, order = _partly_real(construct, (), seed)
     named = list(skeleton.named_parameters())
     ends = list(accumulate(parameter.numel() for _, parameter in named))
@@ -56,7 +72,7 @@ def drawn_tensors(construct: Callable[[], Any], seed: int) -> Iterator[tuple[str
 
 
 def pretrained_tensors(construct: Callable[[], Any], settings: HFConfig) -> Iterator[tuple[str, Tensor]]:
-    skeleton, _ = _partly_real(construct, (), 0)
+    skeleton = without_weights(construct)
     adapter, readers = HFAdapter(skeleton), dict(_readers(settings))
     if lacking := adapter.lacking(readers):
         more = f" and {len(lacking) - 1:,} more" if len(lacking) > 1 else ""
@@ -69,7 +85,10 @@ def pretrained_tensors(construct: Callable[[], Any], settings: HFConfig) -> Iter
         if name not in stored and not isinstance(tensor, nn.Parameter):
             yield name, tensor
             continue
-        value = stored[name].read().to(tensor.dtype, memory_format=torch.contiguous_format, copy=True)
+        value = stored[name].read()
+        if tensor.is_floating_point() and isinstance(tensor, nn.Parameter) and value.dtype not in _UNQUANTIZED:
+            raise quantized(settings.pretrained_model_name_or_path, f"It stores `{name}` as {value.dtype}.")
+        value = value.to(tensor.dtype, memory_format=torch.contiguous_format, copy=True)
         if settings.allow_embedding_resizing and id(tensor) in growable and len(value) < len(tensor):
             warn(
                 f"{name} grows from {len(value)} to {len(tensor)} rows. The new ones start as the mean of the old.",

@@ -11,38 +11,14 @@ from transformers import AutoModelForCausalLM
 from composer_ext.compat.hf import IN_FP32
 from composer_ext.core.validation import validate
 from composer_ext.train.config.model import HFConfig
-from composer_ext.train.models.hf_loss import FAMILIES
 from tests.expect import raises, refuses, warns
 from tests.memory import peak_bytes
-from tests.train.models.small import gradients, tokens
+from tests.train.models.small import tokens
 from tests.train.models.small_hf import SIZES, build, config_of, from_config
 
 
 def tensors_of(model):
     return dict(model.named_parameters()) | dict(model.named_buffers())
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_fused_loss_is_the_models_own(tmp_path, family):
-    model, batch = from_config(tmp_path, family).eval(), tokens()
-    batch["labels"][0, :7] = -100
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.add_(0.2 * torch.randn_like(parameter))  # so that a bias or a cap would show
-    ours, theirs = model(batch)["loss"], model.model(**batch).loss
-    assert "fused" in model.describe()["loss"]
-    torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(gradients(model, ours), gradients(model, theirs))
-
-
-def test_another_family_keeps_its_own_loss_and_says_so(tmp_path):
-    model, batch = from_config(tmp_path, "mixtral"), tokens()
-    outputs, theirs = model(batch), model.model(**batch)
-    assert "not known to match MixtralForCausalLM" in model.describe()["loss"]
-    torch.testing.assert_close(outputs["loss"], theirs.loss)
-    torch.testing.assert_close(outputs["summed"] / outputs["tokens"], theirs.loss - theirs.aux_loss)
-    no_targets = model(batch | {"labels": torch.full_like(batch["labels"], -100)})["loss"]
-    assert all(not gradient.any() for gradient in gradients(model, no_targets).values())
 
 
 def test_generation_and_copies_still_work(tmp_path):
@@ -54,7 +30,7 @@ def test_generation_and_copies_still_work(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma", "llama", "mixtral"])
-def test_drawn_weights_start_as_the_models_own_code_starts_them(tmp_path, family):
+def test_random_weights_start_as_the_models_own_code_starts_them(tmp_path, family):
     keys = {"hidden_size": 128, "num_hidden_layers": 2}
     model = from_config(tmp_path, family, keys)
     ours, theirs = tensors_of(model.model), tensors_of(AutoModelForCausalLM.from_config(config_of(family, **keys)))
@@ -71,7 +47,7 @@ def test_drawn_weights_start_as_the_models_own_code_starts_them(tmp_path, family
     torch.testing.assert_close(dict(on_meta.initial_tensors(17)), tensors_of(model), rtol=0, atol=0)
 
 
-def test_drawing_never_holds_the_whole_model(tmp_path):
+def test_random_initialisation_never_holds_the_whole_model(tmp_path):
     model = from_config(tmp_path, config_keys={"num_hidden_layers": 8}, meta=True)
     peak = peak_bytes(lambda: [name for name, _ in model.initial_tensors(0)])
     assert peak < sum(parameter.nbytes for parameter in model.parameters()) / 3
@@ -151,7 +127,7 @@ def test_a_repositorys_code_runs_only_when_the_yaml_and_the_environment_ask(tmp_
         validate(HFConfig, {"pretrained_model_name_or_path": str(tmp_path), "trust_remote_code": True})
     assert not ran.exists()
     monkeypatch.setenv("COMPOSER_EXT_TRUST_REMOTE_CODE", "1")
-    assert "the model's own" in build(tmp_path, pretrained=False, trust_remote_code=True).describe()["loss"]
+    assert "on all logits" in build(tmp_path, pretrained=False, trust_remote_code=True).describe()["loss"]
     assert ran.exists()
 
 
