@@ -16,6 +16,8 @@ from composer_ext.errors import ComposerExtError
 
 _OUR_NAMES = {"algorithms": ("fp8_ckpt",), "callbacks": ("fp8_monitor", "environment_check")}
 _HANDOVER = "composer_ext_handover"
+# llm-foundry would call these unused, and advise moving them under `variables`, where they do nothing.
+_ONLY_IN_OUR_SCRIPT = ("cp_config", "save_in_background")
 
 
 def adapt_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -79,7 +81,15 @@ def _with_fp8_ckpt(config: dict[str, Any]) -> dict[str, Any]:
             "Remove `tp_config`, or set `fp8.backend: none` to checkpoint without FP8.",
             id="tensor-parallel",
         )
-    adapted = {key: value for key, value in config.items() if key not in ("compile_config", "precision_config")}
+    for key in filter(config.get, _ONLY_IN_OUR_SCRIPT):
+        raise ComposerExtError(
+            f"llm-foundry's script can't honour `{key}`.",
+            "That setting belongs to composer-ext's own train script.",
+            "Remove it, or run the YAML with `composer-ext train`.",
+            id="needs-our-script",
+        )
+    dropped = ("compile_config", "precision_config", *_ONLY_IN_OUR_SCRIPT)
+    adapted = {key: value for key, value in config.items() if key not in dropped}
     adapted["algorithms"] = config["algorithms"] | {"fp8_ckpt": options.given()}
     asked = str(config.get("precision"))
     if (precision := outer_precision(asked, on_cpu=not torch.cuda.is_available())) != asked:

@@ -127,6 +127,8 @@ def _joined(folder: Path, shape: tuple[int, ...], chunks: list[tuple[tuple[int, 
             stream.seek(place["offset"])
             with ZipFile(io.BytesIO(stream.read(place["length"]))) as archive:
                 part = saved_tensors(archive)[""]()
+        if part.shape == shape:
+            return part
         if whole is None:
             whole = part.new_empty(shape)
         whole[tuple(slice(start, start + length) for start, length in zip(corner, part.shape, strict=True))] = part

@@ -82,6 +82,15 @@ def test_tensor_parallelism_is_refused():
         adapt_config({"algorithms": ["fp8_ckpt"], "tp_config": {"strategy": "ffn", "tensor_parallel_degree": 2}})
 
 
+@pytest.mark.parametrize(
+    ("key", "value"), [("cp_config", {"context_parallel_degree": 2}), ("save_in_background", True)]
+)
+def test_a_key_of_our_own_script_is_refused_unless_it_is_off(key, value):
+    with raises("needs-our-script", naming=key):
+        adapt_config({"algorithms": ["fp8_ckpt"], key: value})
+    assert key not in adapt_config({"algorithms": ["fp8_ckpt"], key: None})
+
+
 def test_adam_mini_from_bare_parameters():
     layer = torch.nn.Linear(2, 2)
     with raises("adam-mini-needs-model"):

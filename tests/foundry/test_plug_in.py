@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from safetensors.torch import load_file
 from streaming import MDSWriter
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
@@ -79,8 +80,12 @@ def fp8_ckpt(**options):
 
 
 @pytest.fixture(scope="module")
-def seen(foundry_python, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("foundry")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("foundry")
+
+
+@pytest.fixture(scope="module")
+def seen(foundry_python, folder):
     clipping = {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 1.0}}
     groups = {"param_groups": [{"param_str_match": "wpe", "lr": 0.0}]}
     # No dropout: Composer does not restore the random state in the middle of a streaming epoch.
@@ -100,6 +105,7 @@ def seen(foundry_python, tmp_path_factory):
         | {"compile_config": {"backend": "eager"}, "variables": {"compiled": True}},
         "adam_mini": adam_mini | {"save_folder": str(folder / "saved"), "save_interval": "2ba"},
         "resumed": adam_mini | {"load_path": str(folder / "saved" / "ep0-ba2-rank0.pt")},
+        "exported": fp8_ckpt() | {"callbacks": {"hf_checkpointer": {"save_folder": ".", "save_interval": "1dur"}}},
         "stock FSDP1": FSDP1_META,
         "FSDP1": FSDP1_META | fp8_ckpt(),
         "FSDP1, not checkpointed": FSDP1_META | fp8_ckpt(checkpoint={"targets": "none"}),
@@ -107,6 +113,12 @@ def seen(foundry_python, tmp_path_factory):
         "FSDP2": adam_mini | {"variables": {"ranks": 2, "fsdp": 2}, "fsdp_config": SHARDED},
     }
     return launch(foundry_python, folder, jobs)
+
+
+def test_its_own_hf_checkpointer_exports_plain_weights(seen, folder):
+    run, exported = seen("exported"), load_file(folder / "huggingface/ba4/model.safetensors")
+    assert run["fp8_ops"]
+    assert_identical({f"model.{key}": tensor for key, tensor in exported.items()}, run["weights"])
 
 
 def test_without_our_names_nothing_of_ours_runs(seen):
