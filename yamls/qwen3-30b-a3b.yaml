@@ -50,15 +50,16 @@ eval_loader:
     split: val
 
 optimizer:
-  name: decoupled_adamw
+  name: adamw
   lr: 2.0e-5
   betas: [0.9, 0.95]
   eps: 1.0e-8
-  weight_decay: 0.0
+  weight_decay: 0.1
 
 scheduler:
-  name: cosine_with_warmup
+  name: warmup_stable_decay
   t_warmup: 100ba
+  t_decay: 0.2dur
   alpha_f: 0.1
 
 max_duration: 2500ba  # About 5 billion tokens.
