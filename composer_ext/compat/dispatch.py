@@ -11,8 +11,8 @@ __all__ = ["TorchDispatchMode", "is_attention", "is_matmul", "unmarked_custom_op
 
 # The fused kernels behind torch's attention and flash-attn, and the matmuls behind torchao, are private operations.
 _ATTENTION = (
-    r"aten\._scaled_dot_product_\w+_attention(_for_cpu)?|torch_attn\._varlen_attn"
-    r"|flash_attn\w*\._flash_attn_(varlen_)?forward"
+    r"aten\._scaled_dot_product_\w+_attention(_for_cpu)?|aten\._flash_attention_forward"
+    r"|torch_attn\._varlen_attn|flash_attn\w*\._flash_attn_(varlen_)?forward"
 )
 _MATMUL = (
     r"aten\.(mm|addmm|bmm|baddbmm|_scaled_mm|_scaled_mm_v2|_grouped_mm|_scaled_grouped_mm|_scaled_grouped_mm_v2)"

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from composer_ext.parallel.run_context import RunContext
 from composer_ext.train.components import build_algorithms, build_named, build_profiler, build_scheduler
 from composer_ext.train.config.data import BUILTIN, BYTES, LoaderConfig
 from composer_ext.train.config.run import RunConfig, loader_name
-from composer_ext.train.context import run_context
+from composer_ext.train.context import prepare_model, run_context
 from composer_ext.train.data.build import build_loader, warn_if_not_held_out
 from composer_ext.train.data.tokenizer import build_tokenizer
 from composer_ext.train.models.build import build_model, require_host_memory
@@ -29,6 +30,7 @@ from composer_ext.train.progress import Progress
 from composer_ext.train.saving.resume import explaining_load_errors, restore_random_state
 from composer_ext.train.saving.start import Start, find_start
 from composer_ext.train.sharding_and_saving import sharding_callbacks, starts_on_meta
+from composer_ext.train.split_batches import counted_once, start_splitting
 
 # Keys that the Trainer takes as they are, under the same names.
 _SAME_KEYS = {"run_name", "seed", "max_duration", "dist_timeout", "python_log_level", "console_log_interval"}
@@ -49,9 +51,8 @@ def build_trainer(config: RunConfig, *, callbacks: Sequence[Callback] = ()) -> T
 
 
 def _build(config: RunConfig, device: Device, start: Start, callbacks: Sequence[Callback]) -> Trainer:
-    ranks = RankLayout.of(
-        config.fsdp_config, dist.get_world_size(), dist.get_local_world_size(), dist.get_global_rank()
-    )
+    job = dist.get_world_size(), dist.get_local_world_size(), dist.get_global_rank()
+    ranks = RankLayout.of(config.fsdp_config, *job, config.context_parallel_degree)
     context = run_context(config, ranks)
     settings: dict[str, Any] = {
         **config.model_dump(include=_SAME_KEYS),
@@ -71,7 +72,7 @@ def _build(config: RunConfig, device: Device, start: Start, callbacks: Sequence[
     reproducibility.seed_all(config.seed)
     tokenizer = build_tokenizer(config.tokenizer)
     model = _model(config, ranks, tokenizer)
-    settings |= _data(config, context, tokenizer, model)
+    settings |= _data(config, context, tokenizer, model) | start_splitting(ranks, device)
     # The model is sharded before any other callback's BEFORE_LOAD, and saved after any other's change to the state.
     sharding = sharding_callbacks(config, context, model, settings["algorithms"])
     # An empty one keeps the Trainer from moving the whole model to the device.
@@ -130,10 +131,10 @@ def _microbatch_size(config: RunConfig, context: RunContext, device: Device) -> 
     size = context.microbatch_size
     if config.device_train_microbatch_size != "auto":
         return size
-    if device.name == "gpu" and context.ranks.fsdp:
+    if device.name == "gpu" and (context.ranks.fsdp or context.ranks.context_parallel_size > 1):
         raise ComposerExtError(
-            "`device_train_microbatch_size: auto`, the default, does not work with fsdp_config.",
-            "It finds the size by running out of memory, from which FSDP2's ranks can't recover together.",
+            "`device_train_microbatch_size: auto`, the default, does not work with fsdp_config or cp_config.",
+            "It finds the size by running out of memory, from which the ranks can't recover together.",
             "Give a number. `composer-ext plan YAML device_train_microbatch_size=8` says whether 8 fits, and how.",
             id="auto-microbatch-with-fsdp",
         )
@@ -152,6 +153,7 @@ def _model(config: RunConfig, ranks: RankLayout, tokenizer: Any) -> ComposerMode
     model = build_model(config.model, meta=meta, tokenizer=tokenizer, eos_token_id=eos_token_id, seed=config.seed)
     if meta:
         require_host_memory(model, whole=False)
+    prepare_model(model, config, ranks.context_parallel_rank)
     return model
 
 
@@ -176,14 +178,17 @@ def _data(config: RunConfig, context: RunContext, tokenizer: Any, model: Any) ->
             "data is tokenized already, set tokenizer.name: the shipped MPTs are meant for EleutherAI/gpt-neox-20b.",
             id="vocabulary-unused",
         )
-    data: dict[str, Any] = {"train_dataloader": load(config.train_loader, context.device_batch_size, True)}
+    trained = load(config.train_loader, context.device_batch_size, True)
+    counted = partial(counted_once, ranks=context.ranks, by_tokens=config.accumulate_train_batch_on_tokens)
+    data: dict[str, Any] = {"train_dataloader": counted(trained, train=True)}
     if config.eval_loaders:
         eval_size = config.device_eval_batch_size or context.microbatch_size
         data |= config.model_dump(include={"eval_interval", "eval_subset_num_batches"})
         data["eval_dataloader"] = []
         for loader in config.eval_loaders:
             spec = load(loader, eval_size, False)
-            warn_if_not_held_out(data["train_dataloader"], spec)
+            warn_if_not_held_out(trained, spec)
+            spec = counted(spec, train=False)
             data["eval_dataloader"].append(
                 Evaluator(label=loader_name(loader), dataloader=spec, device_eval_microbatch_size=eval_size)
             )

@@ -6,6 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from composer_ext.compat import attention
+from composer_ext.compat.dispatch import is_attention
 
 
 def test_cudnns_operation_takes_our_arguments_grouped_heads_and_a_gradient():
@@ -15,6 +16,19 @@ def test_cudnns_operation_takes_our_arguments_grouped_heads_and_a_gradient():
     schema = torch.ops.aten._scaled_dot_product_cudnn_attention.default._schema
     names = [argument.name for argument in schema.arguments[3:7]]
     assert names == ["attn_bias", "compute_log_sumexp", "dropout_p", "is_causal"]
+
+
+@pytest.mark.parametrize("window", [-1, 3])
+def test_the_variable_length_operation_takes_our_arguments_and_keep_attention_knows_it(window):
+    query, key = (torch.empty(2, 16, heads, 8, device="meta", requires_grad=True) for heads in (4, 2))
+    mixed = attention.varlen_attention(
+        query, key, key, torch.empty(5, dtype=torch.int32, device="meta"), window, 0, 0.5
+    )
+    assert [part.shape for part in torch.autograd.grad(mixed.sum(), (query, key))] == [query.shape, key.shape]
+    operation = torch.ops.aten._flash_attention_forward.default
+    names = [argument.name for argument in operation._schema.arguments[3:9]]
+    assert names == ["cum_seq_q", "cum_seq_k", "max_q", "max_k", "dropout_p", "is_causal"]
+    assert is_attention(operation)
 
 
 def test_the_compiler_is_told_the_layout_that_the_kernel_gives():
