@@ -11,6 +11,7 @@ import typer
 
 from composer_ext.cli.check import check
 from composer_ext.cli.compare import compare
+from composer_ext.cli.export import export
 from composer_ext.cli.plan import plan
 from composer_ext.cli.train import train
 from composer_ext.console import console
@@ -21,6 +22,7 @@ app.command()(train)
 app.command()(check)
 app.command()(plan)
 app.command()(compare)
+app.command()(export)
 
 
 def _print_version(asked: bool) -> None:

@@ -25,6 +25,7 @@ from composer_ext.train.config.run import RunConfig, loader_name
 from composer_ext.train.context import prepare_model, run_context
 from composer_ext.train.data.build import build_loader, warn_if_not_held_out
 from composer_ext.train.data.tokenizer import build_tokenizer
+from composer_ext.train.export.in_run import export_callbacks
 from composer_ext.train.models.build import build_model, require_host_memory
 from composer_ext.train.progress import Progress
 from composer_ext.train.saving.resume import explaining_load_errors, restore_random_state
@@ -54,6 +55,8 @@ def _build(config: RunConfig, device: Device, start: Start, callbacks: Sequence[
     job = dist.get_world_size(), dist.get_local_world_size(), dist.get_global_rank()
     ranks = RankLayout.of(config.fsdp_config, *job, config.context_parallel_degree)
     context = run_context(config, ranks)
+    # hf_checkpointer needs the model, so `export_callbacks` builds it.
+    plain_callbacks = {name: it for name, it in config.callbacks.items() if name != "hf_checkpointer"}
     settings: dict[str, Any] = {
         **config.model_dump(include=_SAME_KEYS),
         **start.keywords,
@@ -62,7 +65,7 @@ def _build(config: RunConfig, device: Device, start: Start, callbacks: Sequence[
         "compile_config": config.compile_config if config.block_options is None else None,
         "schedulers": build_scheduler(config),
         "algorithms": build_algorithms(config, context),
-        "callbacks": [*build_named("callbacks", config.callbacks), *callbacks],
+        "callbacks": [*build_named("callbacks", plain_callbacks), *callbacks],
         "loggers": [*build_named("loggers", config.loggers), *([Progress()] if config.progress_bar else [])],
         "profiler": build_profiler(config),
         "progress_bar": False,
@@ -72,6 +75,7 @@ def _build(config: RunConfig, device: Device, start: Start, callbacks: Sequence[
     reproducibility.seed_all(config.seed)
     tokenizer = build_tokenizer(config.tokenizer)
     model = _model(config, ranks, tokenizer)
+    exporting = export_callbacks(config, model, tokenizer)
     settings |= _data(config, context, tokenizer, model) | start_splitting(ranks, device)
     # The model is sharded before any other callback's BEFORE_LOAD, and saved after any other's change to the state.
     sharding = sharding_callbacks(config, context, model, settings["algorithms"])
@@ -79,7 +83,7 @@ def _build(config: RunConfig, device: Device, start: Start, callbacks: Sequence[
     settings["parallelism_config"] = ParallelismConfig() if sharding else None
     with _explaining_setup_errors(config), explaining_load_errors():
         optimizer = build_optimizer(config.optimizer, model)
-        settings["callbacks"] = [*sharding, *settings["callbacks"], *start.callbacks(optimizer)]
+        settings["callbacks"] = [*sharding, *settings["callbacks"], *start.callbacks(optimizer), *exporting]
         trainer = Trainer(model=model, optimizers=optimizer, device=device, **settings)
     restore_random_state(trainer)
     if config.log_config:

@@ -48,6 +48,7 @@ CLASSES = {
         "early_stopper": "composer.callbacks.EarlyStopper",
         "environment_check": "composer_ext.EnvironmentCheck",
         "fp8_monitor": "composer_ext.FP8Monitor",
+        "hf_checkpointer": "composer_ext.train.export.callback.HFCheckpointer",
         "load_checkpoint": "composer.callbacks.LoadCheckpoint",
         "lr_monitor": "composer.callbacks.LRMonitor",
         "memory_monitor": "composer.callbacks.MemoryMonitor",
@@ -81,7 +82,7 @@ _ONLY_IN_FOUNDRY = {
     "scheduler": "inv_sqrt_with_warmup",
     "algorithms": "alibi gated_linear_units",
     "callbacks": "async_eval curriculum_learning dataset_swap env_logging eval_output_logging fdiff_metrics "
-    "generate_callback global_lr_scaling hf_checkpointer kill_loss_spike layer_freezing loss_perp_v_len "
+    "generate_callback global_lr_scaling kill_loss_spike layer_freezing loss_perp_v_len "
     "mbmoe_tok_per_expert mono_checkpoint_saver run_timeout scheduled_gc",
 }
 _PYTHON_TYPES: dict[str, tuple[type, ...]] = {

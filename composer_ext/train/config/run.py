@@ -35,6 +35,7 @@ from composer_ext.train.config.fields import (
 )
 from composer_ext.train.config.model import ModelConfig, MPTConfig
 from composer_ext.train.config.size_limits import size_conflicts
+from composer_ext.train.export.options import export_problems
 
 Precision = Literal["amp_bf16", "amp_fp8", "amp_fp16", "fp32"]
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
@@ -139,6 +140,8 @@ class RunConfig(Section):
     """Globs on the paths of entries to leave out of a checkpoint."""
     only_composer_checkpoint: bool = False
     """Save one checkpoint and stop, without training."""
+    only_hf_checkpoint: bool | None = None
+    """Export once with `callbacks.hf_checkpointer` and stop, without training."""
     autoresume: bool = False
     """Go on from the newest checkpoint in `save_folder`, if there is one. Needs `run_name`."""
     load_path: Location | None = None
@@ -170,8 +173,6 @@ class RunConfig(Section):
     code_paths: Annotated[Any, left_to_foundry("importing files (a config never runs code here)", [])] = None
     """Left to llm-foundry: an error when set."""
     tp_config: Annotated[Any, left_to_foundry("tensor parallelism")] = None
-    """Left to llm-foundry: an error when set."""
-    only_hf_checkpoint: Annotated[Any, left_to_foundry("export to Hugging Face", False)] = None
     """Left to llm-foundry: an error when set."""
     icl_tasks: ICL = None
     """Left to llm-foundry: an error when set."""
@@ -310,6 +311,7 @@ class RunConfig(Section):
         for key in ("max_duration", "save_interval", "console_log_interval"):
             if re.fullmatch(r"[0.]+[a-z]+", str(getattr(self, key))):
                 yield key, "This must be more than 0."
+        yield from export_problems(self.callbacks, bool(self.only_hf_checkpoint))
         yield from self._fp8_conflicts()
         yield from self._name_conflicts()
         labels = [loader.label for loader in self.eval_loaders]
