@@ -21,6 +21,7 @@ from composer_ext.parallel.layout import RankLayout
 from composer_ext.parallel.run_context import RunContext
 from composer_ext.train.components import build_algorithms, build_named, build_profiler, build_scheduler
 from composer_ext.train.config.data import BUILTIN, BYTES, LoaderConfig
+from composer_ext.train.config.model import MPTConfig
 from composer_ext.train.config.run import RunConfig, loader_name
 from composer_ext.train.context import prepare_model, run_context
 from composer_ext.train.data.build import build_loader, warn_if_not_held_out
@@ -173,6 +174,8 @@ def _data(config: RunConfig, context: RunContext, tokenizer: Any, model: Any) ->
             seed=config.seed,
             train=train,
             subset_batches=config.train_subset_num_batches if train else -1,
+            model_needs_sequence_id=isinstance(config.model, MPTConfig)
+            and config.model.attn_config.attn_uses_sequence_id,
         )
 
     real_data = any(source.local != BUILTIN for source in config.train_loader.dataset.sources)
