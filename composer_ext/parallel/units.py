@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from torch import nn
 
+from composer_ext.core.experts import find_mixtures, is_list
 from composer_ext.core.options import Options
 from composer_ext.core.selectors import match_globs, select
 from composer_ext.errors import ComposerExtError
@@ -31,6 +32,7 @@ def named_units(model: nn.Module, blocks: Modules, options: Options) -> dict[str
     modules = {name: module for name, module in model.named_modules() if next(module.parameters(), None) is not None}
     matched = match_globs(options.fsdp_units or [], modules, "fsdp_units")
     units = {name: module for name, module in modules.items() if name in matched}
+    experts = [name for mixture in find_mixtures(model, blocks).values() for name in mixture.experts]
     for name, unit in units.items():
         if _enclosing(name, blocks) is None:
             raise _refusal(
@@ -41,6 +43,12 @@ def named_units(model: nn.Module, blocks: Modules, options: Options) -> dict[str
             )
         if type(unit).forward is nn.Module.forward:
             raise _refusal(name, "It has no forward, before which FSDP could gather it.", "Name its members.")
+        if (group := _enclosing(name, experts)) and is_list(model.get_submodule(group)):
+            raise _refusal(
+                name,
+                "A rank runs only the experts that its own tokens go to, and all ranks must gather a unit together.",
+                f"Name the layer around the experts, `{group.rpartition('.')[0]}`.",
+            )
         if name not in blocks and options.compile_keywords is not None:
             raise _refusal(
                 name,

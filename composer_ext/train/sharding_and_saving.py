@@ -42,9 +42,12 @@ def _refuse_what_needs_whole_weights(config: RunConfig) -> None:
     if config.algorithms.get("gradient_clipping", {}).get("clipping_type") == "adaptive":
         keys.append("algorithms.gradient_clipping.clipping_type: adaptive")
     if keys:
+        fix = "Remove it, or set fsdp_config=null to keep the whole model on every rank."
+        if "optimizer_monitor" in config.callbacks:
+            fix += " Every run logs `grad_norm` without the monitor."
         raise ComposerExtError(
             f"{', '.join(keys)} can't be used with fsdp_config.",
             "Composer wrote this for whole weights, and FSDP2 gives it shards.",
-            "Remove it, or set fsdp_config=null to keep the whole model on every rank.",
+            fix,
             id="needs-whole-weights",
         )

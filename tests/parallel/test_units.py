@@ -1,10 +1,12 @@
 import pytest
 from torch import nn
 
+from composer_ext.core.blocks import find_blocks
 from composer_ext.core.options import Options
 from composer_ext.parallel.fsdp_options import FSDPSettings
-from composer_ext.parallel.units import choose_units
+from composer_ext.parallel.units import choose_units, named_units
 from tests.expect import raises
+from tests.optim.models import with_experts
 
 
 def block():
@@ -55,3 +57,11 @@ def test_refused_units(keywords, id, naming):
 
 def test_a_tie_may_stay_in_the_root():
     assert choose(tie=True, fsdp_units="blocks.2")[0] == ["blocks.2"]
+
+
+def test_an_expert_of_a_list_is_no_unit():
+    model = with_experts("listed")
+    blocks = find_blocks(model, "Block")
+    assert len(named_units(model, blocks, Options(fsdp_units=["ffn"], compile=False))) == 2
+    with raises("fsdp-unit", "blocks.0.ffn"):
+        named_units(model, blocks, Options(fsdp_units=["experts.?"], compile=False))
