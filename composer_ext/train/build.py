@@ -17,6 +17,7 @@ from composer_ext.console import notice
 from composer_ext.core.precision import outer_precision
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.optim.build import build_optimizer
+from composer_ext.parallel.gradient_norm import GradientNorm
 from composer_ext.parallel.layout import RankLayout
 from composer_ext.parallel.run_context import RunContext
 from composer_ext.train.components import build_algorithms, build_named, build_profiler, build_scheduler
@@ -84,7 +85,13 @@ def _build(config: RunConfig, device: Device, start: Start, callbacks: Sequence[
     settings["parallelism_config"] = ParallelismConfig() if sharding else None
     with _explaining_setup_errors(config), explaining_load_errors():
         optimizer = build_optimizer(config.optimizer, model)
-        settings["callbacks"] = [*sharding, *settings["callbacks"], *start.callbacks(optimizer), *exporting]
+        settings["callbacks"] = [
+            *sharding,
+            GradientNorm(ranks),
+            *settings["callbacks"],
+            *start.callbacks(optimizer),
+            *exporting,
+        ]
         trainer = Trainer(model=model, optimizers=optimizer, device=device, **settings)
     restore_random_state(trainer)
     if config.log_config:

@@ -38,7 +38,7 @@ CLASSES = {
     },
     "algorithms": {
         "ema": "composer.algorithms.EMA",
-        "gradient_clipping": "composer.algorithms.GradientClipping",
+        "gradient_clipping": "composer_ext.parallel.gradient_norm.GradientClipping",
         "layer_freezing": "composer.algorithms.LayerFreezing",
         "low_precision_layernorm": "composer.algorithms.LowPrecisionLayerNorm",
         "sam": "composer.algorithms.SAM",
