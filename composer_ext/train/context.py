@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from composer_ext.parallel.layout import RankLayout
 from composer_ext.parallel.run_context import RunContext
-from composer_ext.train.config.data import LoaderConfig
 from composer_ext.train.config.model import HFConfig
 from composer_ext.train.config.run import RunConfig
 
@@ -19,21 +18,18 @@ def run_context(config: RunConfig, ranks: RankLayout) -> RunContext:
         config.device_batch_size(ranks.data_parallel_size),
         config.microbatch_size(ranks.data_parallel_size),
         _sequence_length(config),
-        marks_documents=_marks_documents(config.train_loader),
+        marks_documents=config.train_loader.dataset.marks_documents,
     )
 
 
 def prepare_model(model: "LanguageModel", config: RunConfig, context_parallel_rank: int = 0) -> None:
     """Make the model ready for this run's batches, or refuse what it can't serve. It needs no process group."""
-    # With the text loader, MPT goes by its own `attn_uses_sequence_id`.
-    if isinstance(config.model, HFConfig) and any(map(_marks_documents, (config.train_loader, *config.eval_loaders))):
+    datasets = [loader.dataset for loader in (config.train_loader, *config.eval_loaders)]
+    # Unless examples are packed, MPT goes by its own `attn_uses_sequence_id`.
+    if any(it.marks_documents if isinstance(config.model, HFConfig) else it.packs for it in datasets):
         model.keep_documents_apart()
     model.split_sequences(config.context_parallel_degree, _sequence_length(config), context_parallel_rank)
 
 
 def _sequence_length(config: RunConfig) -> int:
     return config.train_loader.dataset.max_seq_len or config.max_seq_len
-
-
-def _marks_documents(loader: LoaderConfig) -> bool:
-    return loader.dataset.eos_token_id is not None or loader.dataset.bos_token_id is not None
