@@ -1,4 +1,4 @@
-"""The ranks as a grid of copies × shards, and averaging gradients over it."""
+"""The ranks as a grid of replicas × shards, and averaging gradients over it."""
 
 from collections.abc import Callable
 
@@ -6,15 +6,15 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-# Composer's names. It reads them to save a sharded checkpoint from one copy only.
-COPIES, SHARDS = "data_parallel_replicate", "data_parallel_shard"
+# Composer's names. It reads them to save a sharded checkpoint from one replica only.
+REPLICAS, SHARDS = "data_parallel_replicate", "data_parallel_shard"
 
 
-def build_mesh(device_type: str, copies: int, shards: int) -> DeviceMesh:
-    """Neighbouring ranks share a copy, so that gathers stay within a node."""
-    if copies == 1:
+def build_mesh(device_type: str, replicas: int, shards: int) -> DeviceMesh:
+    """Neighbouring ranks share a replica, so that gathers stay within a node."""
+    if replicas == 1:
         return init_device_mesh(device_type, (shards,), mesh_dim_names=(SHARDS,))
-    return init_device_mesh(device_type, (copies, shards), mesh_dim_names=(COPIES, SHARDS))
+    return init_device_mesh(device_type, (replicas, shards), mesh_dim_names=(REPLICAS, SHARDS))
 
 
 def gloo_average(mesh: DeviceMesh) -> Callable[[torch.Tensor], None]:
@@ -25,12 +25,12 @@ def gloo_average(mesh: DeviceMesh) -> Callable[[torch.Tensor], None]:
     shards = mesh.get_group(SHARDS)
     excess = torch.empty(1)
     dist.reduce_scatter_tensor(excess, torch.ones(shards.size()), dist.ReduceOp.AVG, shards)
-    copies = mesh.get_group(COPIES) if mesh.ndim == 2 else None
-    divisor = excess.item() * (copies.size() if copies else 1)
+    replicas = mesh.get_group(REPLICAS) if mesh.ndim == 2 else None
+    divisor = excess.item() * (replicas.size() if replicas else 1)
 
     def average(gradients: torch.Tensor) -> None:
-        if copies:
-            dist.all_reduce(gradients, group=copies)
+        if replicas:
+            dist.all_reduce(gradients, group=replicas)
         gradients.div_(divisor)
 
     return average

@@ -10,7 +10,7 @@ from composer_ext.core.validation import Problem, Section, any_case
 
 Probability = Annotated[float, Field(ge=0, lt=1)]
 
-_MOE = f"composer-ext leaves mixtures of experts to llm-foundry. {FOUNDRY_ROUTE}"
+_MOE = f"Mixtures of experts train here as Hugging Face models, and MPT's are left to llm-foundry. {FOUNDRY_ROUTE}"
 _REFUSED_FFNS = dict.fromkeys(("mb_moe", "mb_dmoe", "torch_dmoe"), _MOE) | {
     "te_ln_mlp": "Use `mptmlp`, whose layers `fp8_ckpt` converts to Transformer Engine's. "
     f"To keep te_ln_mlp's parameter names: {FOUNDRY_ROUTE}",
@@ -73,7 +73,7 @@ class AttentionConfig(Section):
     attn_logit_softcapping: PositiveFloat | None = None
     """Bounds the scores with tanh."""
     attn_uses_sequence_id: bool = False
-    """Tokens attend only within their own document."""
+    """Tokens attend only within their own document. Packed fine-tuning examples are always kept apart."""
     sliding_window_size: Annotated[int, Field(ge=-1)] = -1
     """How many earlier tokens each token sees; all when -1."""
     alibi: bool = False
@@ -146,9 +146,9 @@ class InitConfig(Section):
     init_div_is_residual: bool | PositiveFloat = True
     """Divides the layers that write to the residual stream: by sqrt(2 × n_layers) when true."""
     emb_init_std: NonNegativeFloat | None = None
-    """Draw embeddings from a normal distribution with this standard deviation."""
+    """Initialise embeddings from a normal distribution with this standard deviation."""
     emb_init_uniform_lim: NonNegativeFloat | tuple[float, float] | None = None
-    """Draw embeddings uniformly within this limit, or between these two."""
+    """Initialise embeddings uniformly within this limit, or between these two."""
 
     def conflicts(self) -> Iterator[Problem]:
         if (self.init_std is None) == (self.name == "baseline_"):

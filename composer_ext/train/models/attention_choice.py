@@ -115,7 +115,8 @@ def _obstacles(kernel: Kernel, needs: Needs, machine: Machine) -> Iterator[str]:
     elif extras := needs.beyond(kernel):
         yield f"{title} is not used with {extras[0]}"
     elif kernel in ("grouped_sdpa", "varlen"):
-        if "flash" not in machine.torch_accepts:
+        # SDPA pads a head to a multiple of 8, and the variable-length operation does not.
+        if "flash" not in machine.torch_accepts or (kernel == "varlen" and needs.head_width % 8):
             yield "torch's flash backend does not take these heads"
     elif needs.dropout:
         # cuDNN has dropout, but rounds its rate to a multiple of 1/16.

@@ -1,4 +1,4 @@
-"""The calls to flash-attn 2. It is imported only once it has been chosen."""
+"""Document boundaries for variable-length kernels, and the calls to flash-attn 2, which is imported only if chosen."""
 
 from typing import Any
 

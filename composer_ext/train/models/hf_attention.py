@@ -26,7 +26,7 @@ from composer_ext.train.models.hf_split import WholeRowRotary
 
 # Their attention is no more than `Needs` can say, and a test holds each against transformers' eager one.
 FAMILIES = (
-    *("cohere", "gemma", "gemma2", "gemma3_text", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
+    *("cohere", "gemma", "gemma2", "gemma3", "gemma3_text", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
     *("olmo", "olmo2", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3", "starcoder2"),
 )
 _OFFERED = f"Our attention replaces a model's own only in transformers' code for: {', '.join(FAMILIES)}."
@@ -110,15 +110,18 @@ class HFAttention:
             self._choose_kernels()
 
     def prepare_split(self, model: nn.Module) -> None:
-        if not self._order:
-            raise ComposerExtError(
-                f"This {self._family} model can't split its sequences among ranks.",
-                "Only our attention exchanges tokens between ranks. "
-                + (f"model.attn_implementation asks for `{self.implementation}`." if self._offered else _OFFERED),
-                "Set model.attn_implementation=null." if self._offered else "Set cp_config=null.",
-                id="context-parallel-unsupported",
-            )
-        self._rotary = self._rotary or WholeRowRotary(model)
+        if self._order:
+            self._rotary = self._rotary or WholeRowRotary(model)
+            return
+        cause, fix = _OFFERED, "Set cp_config=null."
+        if self._offered:
+            cause, fix = f"This run has transformers' `{self.implementation}`.", "Set model.attn_implementation=null."
+        raise ComposerExtError(
+            f"This {self._family} model can't split its sequences among ranks.",
+            f"Only our attention exchanges tokens between ranks. {cause}",
+            fix,
+            id="context-parallel-unsupported",
+        )
 
     def call(
         self, model: Callable[..., Any], batch: Mapping[str, Tensor], split: SequenceSplit, **keywords: Any
@@ -129,7 +132,10 @@ class HFAttention:
         if documents is not None and "position_ids" not in inputs:
             inputs["position_ids"] = positions_in_documents(documents)
         if not self._order:
-            return model(**(inputs if documents is None else self._way.inputs(inputs, documents)), **keywords)  # type: ignore[union-attr]
+            if documents is not None:
+                assert self._way is not None
+                inputs = self._way.inputs(inputs, documents)
+            return model(**inputs, **keywords)
         if documents is None and split.degree == 1:
             if len(inputs) == 1:
                 inputs["attention_mask"] = no_padding(batch["input_ids"])

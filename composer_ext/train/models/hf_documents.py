@@ -52,8 +52,10 @@ class Way(NamedTuple):
         return inputs | {"attention_mask": zero.where(visible, torch.finfo(zero.dtype).min)}
 
 
-_BY_POSITIONS = Way("it finds documents by their positions, and builds a dense mask", gives_mask=False)
-_BY_MASK = Way("a dense mask keeps documents apart", gives_mask=True)
+WAYS = (
+    Way("it finds documents by their positions, and builds a dense mask", gives_mask=False),
+    Way("a dense mask keeps documents apart", gives_mask=True),
+)
 
 
 def find_way(construct: Callable[[], nn.Module]) -> Way:
@@ -71,7 +73,7 @@ def find_way(construct: Callable[[], nn.Module]) -> Way:
         windowed = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
         causes = []
         with _StandIn(model):
-            for way in (_BY_POSITIONS,) if windowed else (_BY_POSITIONS, _BY_MASK):
+            for way in (way for way in WAYS if not (windowed and way.gives_mask)):
                 try:
                     gap = _gap(model, way)
                 except Exception as error:  # The model's own code, on inputs that it may not take.
@@ -103,7 +105,7 @@ def _gap(model: Any, way: Way) -> float:
 
 
 class _StandIn(TorchDispatchMode):
-    """Runs a model of any size in a moment, with all its layers and its own code.
+    """Runs a model of any size in a moment, with its own code. Unlike a miniature, it has every layer.
 
     Every matrix becomes an overlapping view of one random vector, and a product with one takes only a few columns.
     Neither changes which tokens depend on which.

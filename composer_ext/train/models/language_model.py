@@ -75,9 +75,9 @@ class LanguageModel(ComposerModel):
     def initial_tensors(self, seed: int) -> Iterator[tuple[str, Tensor]]:
         """The name and first value of every parameter and buffer, one at a time. A tied weight comes once."""
 
+    @abstractmethod
     def keep_documents_apart(self) -> None:
         """Get ready for batches with a `sequence_id`, or refuse them. The first such batch calls this too."""
-        raise NotImplementedError
 
     def split_sequences(self, degree: int, sequence_length: int, rank: int = 0) -> None:
         """From now on, run on one rank's part of each row. Fake tensors need no process group for that."""

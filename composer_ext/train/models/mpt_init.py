@@ -1,6 +1,6 @@
-"""MPT's first weights, drawn from the distributions that llm-foundry's `init_config` names.
+"""MPT's initial weights, from the distributions that llm-foundry's `init_config` names.
 
-Each tensor has its own generator, seeded by its name. So any rank can draw any tensor alone, and the model is the
+Each tensor has its own generator, seeded by its name. So any rank can initialise any tensor alone, and the model is the
 same at every world size.
 """
 
@@ -45,11 +45,11 @@ def initial_value(config: MPTConfig, name: str, shapes: Mapping[str, torch.Size]
         return value.uniform_(low, high, generator=generator)
     # Each head counts as a layer of its own, which changes the fan-out.
     for part in value.split(config.head_width) if layer in _BY_HEAD else [value]:
-        _draw(config, part, generator)
+        _initialise(config, part, generator)
     return value.div_(_residual_divisor(config)) if layer in _RESIDUAL else value
 
 
-def _draw(config: MPTConfig, weight: Tensor, generator: torch.Generator) -> None:
+def _initialise(config: MPTConfig, weight: Tensor, generator: torch.Generator) -> None:
     options = config.init_config
     if options.name.startswith("kaiming"):
         getattr(init, options.name)(weight, options.init_gain, options.fan_mode, options.init_nonlinearity, generator)

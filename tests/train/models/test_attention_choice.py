@@ -39,6 +39,7 @@ BOTH_LATER = replace(H100, later_flash=("FA3", "FA4"))
         ("auto", {"documents": True}, BOTH_LATER, "FA3"),
         ("auto", {"documents": True}, H100, "FA2"),
         ("auto", {"window": True}, replace(H100, flash=None), "varlen"),
+        ("auto", {"documents": True, "head_width": 100}, replace(H100, flash=None), "sdpa"),
         ("auto", {"documents": True}, Machine(7), "sdpa"),
         ("flash", {}, BOTH_LATER, "FA2"),
         ("flash", {}, replace(H100, flash=None), "cudnn"),

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from composer_ext.train.config.model import HFConfig
 from composer_ext.train.models.attention_choice import attention_variants
@@ -12,7 +12,7 @@ from composer_ext.train.models.hf_attention import FAMILIES
 from tests.expect import raises
 from tests.train.models.kernels import H100, as_on_a_gpu, on_machine
 from tests.train.models.small import each_alone, gradients, tokens, with_documents
-from tests.train.models.small_hf import config_of, from_config
+from tests.train.models.small_hf import build, config_of, from_config
 
 MIXED = {"num_hidden_layers": 2, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 WINDOWED = {
@@ -20,15 +20,25 @@ WINDOWED = {
     **dict.fromkeys(("qwen2", "qwen3", "smollm3"), MIXED | {"use_sliding_window": True}),
     "qwen3_moe": {"sliding_window": 5, "use_sliding_window": True, "num_experts": 8, "moe_intermediate_size": 8},
     "gemma2": MIXED | {"attn_logit_softcapping": 0.3},
-    "gemma3_text": MIXED,
+    **dict.fromkeys(("gemma3", "gemma3_text"), MIXED),
 }
 
 
-def ours_and_eager(folder, family, **settings):
-    keys = {"num_attention_heads": 4, "hidden_size": 64, "initializer_range": 0.1} | WINDOWED.get(family, {})
+def ours_and_config(folder, family, keys, **settings):
+    keys = {"num_attention_heads": 4, "hidden_size": 64, "initializer_range": 0.1} | WINDOWED.get(family, {}) | keys
     keys |= {} if family == "gpt_neox" else {"num_key_value_heads": 2}
-    ours = from_config(folder, family, keys, **settings).eval()
-    eager = AutoModelForCausalLM.from_config(config_of(family, **keys), attn_implementation="eager").eval()
+    config = config_of("gemma3_text" if family == "gemma3" else family, **keys)
+    if family == "gemma3":
+        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        keys = {"text_config": config.to_dict(), "vision_config": vision | {"image_size": 32}, "initializer_range": 0.1}
+        config = AutoConfig.for_model(family, **keys)
+    config.save_pretrained(folder)
+    return build(folder, pretrained=False, **settings).eval(), config
+
+
+def ours_and_eager(folder, family, **settings):
+    ours, config = ours_and_config(folder, family, {}, **settings)
+    eager = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     eager.load_state_dict(ours.model.state_dict())
     return ours, eager
 
