@@ -14,7 +14,7 @@ from tests.ranks import run_ranks
 from tests.train.models.kernels import as_on_a_gpu, on_machine
 from tests.train.models.small import GROUPED, mpt, tokens, with_documents
 from tests.train.models.small_hf import from_config
-from tests.train.models.test_hf_attention import WINDOWED
+from tests.train.models.test_hf_attention import ours_and_config
 
 XPOS = {"rope": True, "rope_dail_config": {"type": "xpos", "xpos_scale_base": 8}}
 MPTS = {
@@ -27,11 +27,12 @@ MPTS = {
 # Only the second rank's positions are beyond the original length.
 LONGROPE = {"type": "longrope", "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
 HF = {
-    **{family: (family, WINDOWED.get(family, {}), {}) for family in FAMILIES},
+    **{family: (family, {}, {}) for family in FAMILIES},
     "longrope": ("phi3", {"rope_scaling": LONGROPE, "original_max_position_embeddings": 16}, {}),
-    "qwen3_moe, balanced": ("qwen3_moe", WINDOWED["qwen3_moe"] | {"output_router_logits": True}, {}),
+    "qwen3_moe, balanced": ("qwen3_moe", {"output_router_logits": True}, {}),
     "lora": ("llama", {}, {"peft_config": {"r": 2, "target_modules": ["q_proj"], "init_lora_weights": False}}),
 }
+QUICK = [*MPTS, "gemma2", "mixtral", "longrope"]
 
 
 def batches():
@@ -60,15 +61,15 @@ def gap(model, batch):
     return (results(model, batch, 2) - results(model, batch, 1)).abs().max().item()
 
 
-def gaps_on_ranks(folder):
+def gaps_on_ranks(folder, names):
     connect(RankLayout(2, 1, dist.get_rank(), None, 2), "cpu")
-    gaps, sizes = {}, {"num_attention_heads": 4, "hidden_size": 64, "initializer_range": 0.1}
-    for name in (*MPTS, *HF):
+    gaps = {}
+    for name in names:
         if name in MPTS:
             model = mpt(**MPTS[name])
         else:
             family, keys, settings = HF[name]
-            model = from_config(folder / f"{name}{dist.get_rank()}", family, sizes | keys, **settings).eval()
+            model, _ = ours_and_config(folder / f"{name}{dist.get_rank()}", family, keys, **settings)
         gaps[name] = {kind: gap(model, batch) for kind, batch in batches().items()}
     with pytest.MonkeyPatch.context() as monkeypatch:
         on_machine(monkeypatch)
@@ -80,12 +81,19 @@ def gaps_on_ranks(folder):
 
 @pytest.fixture(scope="module")
 def gaps(tmp_path_factory):
-    return run_ranks(2, gaps_on_ranks, tmp_path_factory.mktemp("models"))[0]
+    return run_ranks(2, gaps_on_ranks, tmp_path_factory.mktemp("models"), QUICK)[0]
 
 
-@pytest.mark.parametrize("name", [*MPTS, *HF])
+@pytest.mark.parametrize("name", QUICK)
 def test_two_ranks_give_the_loss_and_gradients_of_whole_rows(gaps, name):
     assert all(gap < 1e-5 for gap in gaps[name].values()), gaps[name]
+
+
+@pytest.mark.slow
+def test_so_do_the_other_families(tmp_path):
+    others = sorted(HF.keys() - set(QUICK))
+    gaps = run_ranks(2, gaps_on_ranks, tmp_path, others)[0]
+    assert [name for name in others if not all(gap < 1e-5 for gap in gaps[name].values())] == []
 
 
 def test_flash_attn_gets_its_ranks_heads_and_slopes(gaps):
