@@ -83,7 +83,7 @@ def build_loader(
         # Without a generator of its own, each new iterator draws from the global one, which dropout uses.
         "generator": torch.Generator(),
         # Streaming's threads must run in a worker: in this process, they would keep it from ending after an error.
-        **_workers(config, max(config.num_workers, streams)),
+        **_workers(config, max(config.num_workers, 1 if streams else 0)),
     }
     loader: DataLoader
     if streams:

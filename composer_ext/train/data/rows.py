@@ -179,8 +179,8 @@ def _json_lines(path: Path, file: TextIO) -> Iterator[Row]:
 
 
 def _starts_a_list(path: Path) -> bool:
-    starts = read_text(path, lambda _, file: iter([file.read(_READ_CHARACTERS).lstrip()]), lambda _: None)
-    return next(starts).startswith("[")
+    (start,) = read_text(path, lambda _, file: iter([file.read(_READ_CHARACTERS)]), lambda _: None)
+    return start.lstrip().startswith("[")
 
 
 def _json_list(path: Path, file: TextIO) -> Iterator[Row]:
@@ -201,6 +201,7 @@ def _json_list(path: Path, file: TextIO) -> Iterator[Row]:
 
     def next_character() -> str:
         while not (found := _NOT_SPACE.search(text, at)):
+            move_to(len(text))
             if not read_more():
                 return ""
         move_to(found.start())

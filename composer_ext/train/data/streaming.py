@@ -75,10 +75,12 @@ class StreamedSamples(IterableDataset):
                     sample = self.sources[stream].sample_of(row)
                     require_ids_in_vocabulary(sample, self._vocab_size, self.sources[stream].name)
                     yield sample
+            return
         except ComposerExtError as error:
-            yield from repeat(error)  # Enough to fill a batch, since a smaller one may be dropped.
+            failure = error
         finally:
             self._rows.stop_threads()
+        yield from repeat(failure)  # Enough to fill a batch, since a smaller one may be dropped.
 
     def start_epoch(self, is_over: bool) -> None:
         """Streaming counts the epochs itself, so it is told the position only after a resume."""

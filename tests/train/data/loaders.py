@@ -18,9 +18,20 @@ PROSE = "The café opened at nine.\n\nZoë ordered thé, and then more thé.  It
 
 
 def loader(
-    local=None, *, batch=2, length=8, train=True, tokenizer="bytes", vocab_size=1000, outer=None, subset=-1, **dataset
+    local=None,
+    *,
+    batch=2,
+    length=8,
+    train=True,
+    tokenizer="bytes",
+    vocab_size=1000,
+    outer=None,
+    subset=-1,
+    ranks=None,
+    **dataset,
 ):
-    settings = {"dataset": {"local": local and str(local), **dataset}, **(outer or {})}
+    # A loader that the garbage collector finds in a cycle waits five seconds for each worker that it has kept.
+    settings = {"dataset": {"local": local and str(local), **dataset}, "persistent_workers": False, **(outer or {})}
     return build_loader(
         validate(LoaderConfig, settings),
         build_tokenizer(TokenizerConfig(name=str(tokenizer))),
@@ -28,7 +39,7 @@ def loader(
         max_seq_len=length,
         vocab_size=vocab_size,
         seed=1,
-        ranks=RankLayout(dist.get_world_size(), rank=dist.get_global_rank()),
+        ranks=ranks or RankLayout(dist.get_world_size(), rank=dist.get_global_rank()),
         train=train,
         subset_batches=subset,
     )

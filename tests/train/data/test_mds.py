@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from composer_ext.train.data import shards
 from composer_ext.train.data.build import warn_if_not_held_out
 from tests.expect import raises, warns
 from tests.train.data.loaders import batches, loader, numbered_mds, numbered_text, numbers, rows, write_mds
@@ -121,7 +122,8 @@ def test_cache_limit(tmp_path):
     spec, seen = loader(tmp_path / "local", cache_limit="6kb", **settings), []
     for batch in spec.dataloader:
         seen += numbers(batch["input_ids"].tolist())
-        assert sum(file.stat().st_size for file in tmp_path.glob("local/*.mds")) <= 6000
+        with shards._DOWNLOADING:  # Between two of the prefetching thread's downloads.
+            assert sum(file.stat().st_size for file in tmp_path.glob("local/*.mds")) <= 6000
     assert sorted(seen) == sorted(numbers(rows(spec))) == list(range(400))
     with raises("cache-limit"):
         loader(tmp_path / "local", cache_limit=1000, **settings)

@@ -112,10 +112,11 @@ class Recorder(Callback):
         self.seen.append(numbers(state.batch["input_ids"].tolist()))
 
 
-def train(local, batch, duration, workers=0, subset=-1, **keywords):
+def train(local, batch, duration, workers=0, subset=-1, dataset=None, **keywords):
     """The numbers of the samples in each step."""
     model, recorder = Scale(), Recorder()
-    data = loader(local, batch=batch, shuffle=True, shuffle_block_size=8, outer={"num_workers": workers}, subset=subset)
+    dataset = dataset or {"shuffle_block_size": 8}
+    data = loader(local, batch=batch, shuffle=True, outer={"num_workers": workers}, subset=subset, **dataset)
     trainer = Trainer(
         model=model,
         optimizers=torch.optim.SGD(model.parameters(), lr=0),
