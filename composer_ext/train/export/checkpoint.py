@@ -24,6 +24,11 @@ from composer_ext.train.saving.record import read_record
 
 def find_checkpoint(path: Path) -> Path:
     """The checkpoint at `path` or, for a save folder, its newest. Links are followed."""
+    with _explaining_errors(path, "it"):
+        return _found(path)
+
+
+def _found(path: Path) -> Path:
     if path.is_file() and (path.name == SHARDED_INDEX or path.suffix == ".distcp"):
         return path.parent.resolve()
     if path.is_file() or _is_sharded(path):
@@ -70,7 +75,7 @@ def open_checkpoint(checkpoint: Path) -> Iterator[dict[str, Reader]]:
     if (record := read_record(checkpoint)) and SHARDED_INDEX in record.files:
         require_whole(checkpoint, replace(record, files={SHARDED_INDEX: record.files[SHARDED_INDEX]}))
     with ExitStack() as stack:
-        with _explaining_damage(checkpoint, "It"):
+        with _explaining_errors(checkpoint, "it"):
             if checkpoint.is_dir():
                 readers = sharded_tensors(checkpoint)
             else:
@@ -78,7 +83,7 @@ def open_checkpoint(checkpoint: Path) -> Iterator[dict[str, Reader]]:
                 readers = saved_tensors(stack.enter_context(ZipFile(plain)))
 
         def read(key: str) -> Tensor:
-            with _explaining_damage(checkpoint, f"`{key}`"):
+            with _explaining_errors(checkpoint, f"`{key}`"):
                 return readers[key]()
 
         yield {key: partial(read, key) for key in readers}
@@ -94,7 +99,7 @@ def _untarred(checkpoint: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _explaining_damage(checkpoint: Path, part: str) -> Iterator[None]:
+def _explaining_errors(checkpoint: Path, part: str) -> Iterator[None]:
     try:
         yield
     except ComposerExtError:
@@ -102,7 +107,7 @@ def _explaining_damage(checkpoint: Path, part: str) -> Iterator[None]:
     except Exception as error:  # Unpickling damaged bytes can raise anything.
         raise ComposerExtError(
             f"{checkpoint} can't be read as a Composer checkpoint.",
-            f"{part} is damaged, cut short or in another format. {first_line(error)}",
-            "Export another checkpoint, or copy this one again.",
+            f"Reading {part} gave {first_line(error)}",
+            "If it is damaged or cut short, copy it again or export another.",
             id="checkpoint-unreadable",
         ) from error

@@ -9,7 +9,6 @@ import json
 import re
 import tempfile
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,7 +19,7 @@ import torch
 from torch import Tensor
 
 from composer_ext.core.validation import validate
-from composer_ext.errors import ComposerExtError
+from composer_ext.errors import ComposerExtError, first_line, warn
 from composer_ext.train.config.model import HFConfig, MPTConfig
 from composer_ext.train.config.run import RunConfig
 from composer_ext.train.data.tokenizer import Tokenizer
@@ -29,7 +28,7 @@ from composer_ext.train.export.tokenizer import save_tokenizer
 
 VERSION = 1
 KEY = "state.integrations.composer_ext"
-_FIELDS = "description.json"
+_FIELDS, _GENERATION = "description.json", "generation_config.json"
 # A checkpoint can't name a file outside the folder, nor one that holds code or weights.
 _FILE_NAME = re.compile(r"(\w+/)?\w[\w.-]*(?<!\.py)(?<!\.bin)(?<!\.safetensors)")
 
@@ -75,7 +74,7 @@ def describe(config: RunConfig, model: Any, tokenizer: Tokenizer) -> Description
     """`model` is as `build_model` left it, on `meta` or not."""
     settings = config.model
     files = files_from(partial(save_tokenizer, tokenizer))
-    files["generation_config.json"] = as_json(_generation_settings(settings, model, tokenizer))
+    files[_GENERATION] = as_json(_generation_settings(settings, model, tokenizer))
     if isinstance(settings, MPTConfig):
         return Description(files, mpt=settings)
     files["config.json"] = model.config.to_json_string().encode()
@@ -96,22 +95,33 @@ def as_json(content: Mapping[str, Any]) -> bytes:
 
 def _generation_settings(settings: MPTConfig | HFConfig, model: Any, tokenizer: Tokenizer) -> dict[str, Any]:
     """A pretrained model's own, which also stop at the token that ended each text in training."""
-    generation = {"bos_token_id": next(iter(tokenizer.opening), None)}
+    generation: dict[str, Any] = {"bos_token_id": next(iter(tokenizer.opening), None)}
     if isinstance(settings, HFConfig) and settings.pretrained:
-        from transformers import GenerationConfig
+        ids = ("bos_token_id", "eos_token_id", "pad_token_id")
+        from_config = {key: getattr(model.config.get_text_config(), key, None) for key in ids}
+        generation = _saved_generation_settings(settings) or from_config
+    own = generation.get("eos_token_id")
+    ends = own if isinstance(own, list) else [own]
+    if tokenizer.eos_token_id not in (None, *ends):
+        generation["eos_token_id"] = tokenizer.eos_token_id if own is None else [*ends, tokenizer.eos_token_id]
+    # Without the mark, transformers keeps these settings, and does not derive them from config.json again.
+    return {key: value for key, value in generation.items() if value is not None and key != "_from_model_config"}
 
-        from composer_ext.train.models.hf_config import location
 
-        own = model.model.generation_config or GenerationConfig()
-        with suppress(OSError):  # Many models have no such file.
-            own = GenerationConfig.from_pretrained(location(settings), token=settings.use_auth_token or None)
-        generation = own.to_diff_dict()
-        for key in ("use_cache", "_from_model_config"):  # Training turns the cache off.
-            generation.pop(key, None)
-    listed: Any = generation.get("eos_token_id")
-    ends = [
-        it for it in (*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id) if it is not None
-    ]
-    ends = list(dict.fromkeys(ends))
-    ids = {"eos_token_id": ends if len(ends) > 1 else next(iter(ends), None)}
-    return {key: value for key, value in (generation | ids).items() if value is not None}
+def _saved_generation_settings(settings: HFConfig) -> dict[str, Any] | None:
+    from transformers.utils import cached_file
+
+    from composer_ext.train.models.hf_config import location
+
+    try:
+        path = cached_file(location(settings), _GENERATION, token=settings.use_auth_token or None)
+        return dict(json.loads(Path(str(path)).read_bytes()))
+    except OSError:  # Many models have no such file.
+        return None
+    except (ValueError, TypeError) as error:
+        warn(
+            f"The {_GENERATION} of `{settings.pretrained_model_name_or_path}` can't be read, so exports will have "
+            f"only the token ids of its config.json. {first_line(error)}",
+            id="generation-config-unreadable",
+        )
+        return None

@@ -51,16 +51,17 @@ def choose_weights(model: nn.Module, files: Files) -> set[str]:
     if not chosen:
         raise ComposerExtError(
             "None of this model's weights can be stored in FP8.",
-            f"transformers and vLLM need linear layers whose two widths are multiples of {BLOCK}, and it has none.",
+            f"transformers and vLLM need plain nn.Linear layers with widths in multiples of {BLOCK}, and it has none.",
             "Export it without FP8.",
             id="export-fp8-unsupported",
         )
     return chosen
 
 
-def quantization_config(files: Files, chosen: Collection[str]) -> dict[str, Any]:
-    # The output layer has no key of its own where it is tied.
-    others = sorted({*_other_layers(files, chosen), "lm_head"})
+def quantization_config(model: nn.Module, files: Files, chosen: Collection[str]) -> dict[str, Any]:
+    # A tied output layer has no key of its own, and transformers would take it for FP8 as well.
+    layers = {name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+    others = sorted(_other_layers(files, chosen) | {name for name in layers if name + _WEIGHT not in chosen})
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",

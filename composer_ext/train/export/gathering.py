@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from composer_ext.compat.checkpoint_files import Reader
+from composer_ext.errors import ComposerExtError
 from composer_ext.train.saving.ranks import from_first_rank
 
 
@@ -22,8 +23,10 @@ def on_first_rank(tensors: Mapping[str, Tensor], work: Callable[[dict[str, Reade
     def lead() -> None:
         try:
             work({name: partial(read, name) for name in tensors})
-        finally:
+        except ComposerExtError:
             _announce(None)
+            raise
+        _announce(None)
 
     if dist.get_global_rank() > 0:
         while name := _announce(None):

@@ -57,10 +57,6 @@ def build_skeleton(description: Description) -> Any:
 def _config(description: Description) -> Any:
     if description.mpt:
         return mpt.equivalent_config(description.mpt)
-    if description.trusted:
-        config = load_config(description.trusted)
-        config.get_text_config().vocab_size = _saved_text_config(description)["vocab_size"]  # It may have grown.
-        return config
     # transformers downloads and runs a kernel that one of these keys names.
     saved = json.loads(
         description.files["config.json"],
@@ -69,14 +65,14 @@ def _config(description: Description) -> Any:
     # transformers 4 would overlook keys that 5 has moved, such as the rotary positions'.
     if Version(written := saved["transformers_version"]).major > Version(transformers.__version__).major:
         raise ValueError(f"Its config was written by transformers {written}.")
+    if description.trusted:
+        own = load_config(description.trusted)
+        config = type(own).from_dict(saved)
+        config.name_or_path = own.name_or_path  # Where its code is.
+        return config
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(saved), encoding="utf-8")
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
-
-
-def _saved_text_config(description: Description) -> dict[str, Any]:
-    saved = json.loads(description.files["config.json"])
-    return saved.get("text_config", saved)
 
 
 def _on_meta(description: Description, config: Any) -> Any:

@@ -43,7 +43,7 @@ class ModelExport:
             for group in self._groups(self._file_keys):
                 files |= dict.fromkeys(group, self._adapter.to_files({name: self._state[name] for name in group}))
             self._quantized = fp8.choose_weights(self._model, files)
-            config.quantization_config = fp8.quantization_config(files, self._quantized)
+            config.quantization_config = fp8.quantization_config(self._model, files, self._quantized)
 
     def write(self, weights: Mapping[str, Reader], put: Put) -> str:
         """`weights` are by their names in the trained model. Returns what was written, in words."""
