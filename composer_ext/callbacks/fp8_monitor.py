@@ -1,4 +1,4 @@
-"""`fp8_monitor`: what FP8 loses, what memory is used, and a guard against non-finite steps."""
+"""`fp8_monitor`: what FP8 loses, the experts' load, the memory used, and a guard against non-finite steps."""
 
 import resource
 import sys
@@ -14,6 +14,7 @@ from composer_ext.callbacks.divergence import StepGuard
 from composer_ext.callbacks.monitor_options import MonitorOptions
 from composer_ext.console import notice
 from composer_ext.core.fp8.range_loss import ROLES, RangeObserver
+from composer_ext.core.grouped.observer import ExpertObserver
 from composer_ext.core.validation import validate
 from composer_ext.errors import ComposerExtError, warn
 
@@ -22,7 +23,7 @@ _WORRYING_SHARE = {"flushed": 0.1, "clipped": 0.01}
 
 
 class FP8Monitor(Callback):
-    """Log the share of each layer's values that FP8 flushes to zero or clips, peak memory and allocation retries.
+    """Log the share of each layer's values that FP8 flushes to zero or clips, the experts' load, and memory.
 
     A non-finite loss or gradient stops the run before the update and before any save. With `on_nonfinite="skip"`
     that batch is skipped instead, and the run goes on in bf16.
@@ -36,6 +37,7 @@ class FP8Monitor(Callback):
         self._guard = StepGuard(skips=options.on_nonfinite == "skip")
         self._algorithm: FP8Checkpointing | None = None
         self._observer: RangeObserver | None = None
+        self._experts: ExpertObserver | None = None
         self._retries = 0
 
     def fit_start(self, state: State, logger: Logger) -> None:
@@ -56,13 +58,17 @@ class FP8Monitor(Callback):
     def before_train_batch(self, state: State, logger: Logger) -> None:
         """This also starts each retry after running out of memory."""
         self._stop_observing()
-        self._observer = None
+        self._observer = self._experts = None
         self._guard.start_batch()
-        if self._due(state) and self._algorithm and self._algorithm.toggle.on:
-            applied = self._algorithm.applied
-            device = state.device.tensor_to_device(torch.empty(0)).device
+        if not (self._due(state) and self._algorithm):
+            return
+        applied, in_fp8 = self._algorithm.applied, self._algorithm.toggle.on
+        device = state.device.tensor_to_device(torch.empty(0)).device
+        if in_fp8:
             self._observer = RangeObserver(applied.layers, applied.backend, device, applied.fusions.layers())
-            applied.router.observed = True
+        if applied.mixtures:
+            self._experts = ExpertObserver(applied.mixtures, applied.experts, in_fp8, device)
+        applied.router.observed = bool(self._observer or self._experts)
 
     def after_backward(self, state: State, logger: Logger) -> None:
         self._stop_observing()  # The first microbatch stands for the batch.
@@ -71,8 +77,10 @@ class FP8Monitor(Callback):
     def after_train_batch(self, state: State, logger: Logger) -> None:
         if self._due(state):
             self._log_memory(state, logger)
+        if self._experts:
+            _log_loads(self._experts.loads, logger)
         if self._observer:
-            self._log_range(self._observer.counts, state, logger)
+            self._log_range(self._observer, state, logger)
         if not self._guard.admit_update(state):
             logger.log_metrics({"fp8/skipped_batch": 1})
 
@@ -80,14 +88,17 @@ class FP8Monitor(Callback):
         return int(state.timestamp.batch) % self._interval == 0
 
     def _stop_observing(self) -> None:
-        if self._observer and self._algorithm:
-            self._observer.stop()
-            self._algorithm.applied.router.observed = False
+        for observer in (self._observer, self._experts):
+            if observer and self._algorithm:
+                observer.stop()
+                self._algorithm.applied.router.observed = False
 
-    def _log_range(self, counts: Tensor, state: State, logger: Logger) -> None:
+    def _log_range(self, observer: RangeObserver, state: State, logger: Logger) -> None:
         assert self._algorithm is not None
+        in_experts = self._experts.lost if self._experts else {}
+        counts = torch.cat([observer.counts, *(lost[None] for lost in in_experts.values())])
         dist.all_reduce(counts, "SUM")
-        counts, names = counts.cpu(), list(self._algorithm.applied.layers)
+        counts, names = counts.cpu(), [*self._algorithm.applied.layers, *in_experts]
         for column, kind in enumerate(_WORRYING_SHARE):
             shares, roles = (counts[..., column] / counts[..., 2].clamp(min=1)).max(dim=1)
             metrics = {f"fp8/{kind}/{name}": share for name, share in zip(names, shares.tolist(), strict=True)}
@@ -113,6 +124,17 @@ class FP8Monitor(Callback):
                 id="allocation-retries",
             )
         self._retries = retries
+
+
+def _log_loads(loads: dict[str, Tensor], logger: Logger) -> None:
+    joined = torch.cat(list(loads.values()))
+    dist.all_reduce(joined, "SUM")
+    metrics: dict[str, float] = {}
+    for name, load in zip(loads, joined.cpu().split([len(load) for load in loads.values()]), strict=True):
+        if load.any():  # Otherwise the layer has not run, or its router could not be read.
+            metrics[f"experts/max_load/{name}"] = float(load.max() / load.float().mean())
+            metrics[f"experts/idle/{name}"] = int((load == 0).sum())
+    logger.log_metrics(metrics)
 
 
 def _peak_and_retries(on_gpu: bool) -> tuple[int, int]:

@@ -61,20 +61,20 @@ def compare_fused_blocks(model: nn.Module, options: Options, backend: Backend, d
         return
     _require_untouched(model)
     blocks = find_blocks(model, options.blocks)
-    matches = _matches(model, blocks, choose_layers(model, blocks, backend), backend)
+    matches = _matches(model, blocks, choose_layers(model, blocks, backend), backend, for_later=True)
     with undoing_shared_state(nn.ModuleList(blocks.values())):
         reject_what_differs(blocks, matches, backend, device)
 
 
 def _matches(
-    model: nn.Module, blocks: Mapping[str, nn.Module], conversion: Conversion, backend: Backend
+    model: nn.Module, blocks: Mapping[str, nn.Module], conversion: Conversion, backend: Backend, for_later: bool = False
 ) -> dict[str, Match]:
     if not backend.options.fuses:
         return {}
     if reason := "the model has TE layers of its own" if conversion.native else backend.reason_not_to_fuse():
         return dict.fromkeys(blocks, Match(reasons=(reason,)))
     with undoing_shared_state(nn.ModuleList(blocks.values())):
-        return match_blocks(model, blocks, conversion.layers)
+        return match_blocks(model, blocks, conversion.layers, for_later)
 
 
 class Applied:

@@ -56,8 +56,13 @@ def test_a_family_is_exact_in_both_modes(family):
         except ComposerExtError as error:
             assert error.id == refusal(original, family, reentrant), str(error)
         else:
-            torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
-            if differs(actual, expected):
+            # An idle expert has a gradient of zeros when grouped, and none in the loop of transformers 4.
+            idle = {name: torch.zeros_like(actual[name]) for name in actual if name.startswith((*applied.experts,))}
+            torch.testing.assert_close(actual, idle | expected, rtol=1e-4, atol=1e-6)
+            if applied.experts or differs(actual, expected):
+                plain = copy.deepcopy(original)
+                if applied.experts:  # Grouped, they add in another order.
+                    transform(plain, algorithm("none", targets="none").options)
                 # On transformers 5 a cache copies the keys, and their other layout changes the last bit.
-                assert_identical(actual, step(copy.deepcopy(original), use_cache=False))
+                assert_identical(actual, step(plain, use_cache=False))
             assert not applied.guard.mismatches("cpu").any()

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_model
 from torch import nn
 
 from composer_ext.compat.te import MLP_RECOMPUTES_ITSELF
+from composer_ext.core.fusion import match
 from tests.expect import warns
 from tests.resuming import assert_resumes_exactly, saved_state
 from tests.te.conftest import EVERY_RECIPE
@@ -218,3 +219,9 @@ def test_delayed_scales_are_stored_by_layer_and_resume_fused_or_not(tmp_path):
     assert_identical(loaded["model.blocks.0.ffn.2"], unfused["model.blocks.0.ffn.2"])
     parts = [unfused[f"model.blocks.0.attn.{name}"]["forward_scale"] for name in "qk"]
     assert torch.equal(loaded["model.blocks.0.attn.q"]["forward_scale"], torch.minimum(*parts))
+
+
+def test_start_up_matches_each_kind_of_block_once(monkeypatch):
+    matched, real = [], match._match
+    monkeypatch.setattr(match, "_match", lambda block: matched.append(block) or real(block))
+    assert prepared(Tiny()).fusions.fused() and len(matched) == 1

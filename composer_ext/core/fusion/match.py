@@ -18,20 +18,30 @@ from composer_ext.errors import first_line
 
 # Where the comparison at start-up leaves its reason. The planner's replica of the model inherits it.
 REJECTED = "fp8_ckpt_unfused_because"
+# Where it leaves the match that it has compared, so that the block is not run again to find it.
+_MATCHED = "fp8_ckpt_match"
 _CPU = torch.device("cpu")
 
 
-def match_blocks(model: nn.Module, blocks: Mapping[str, nn.Module], in_fp8: Collection[str]) -> dict[str, Match]:
-    """For blocks whose layers are still nn.Linear. `in_fp8` has the full names of those that will be converted."""
+def match_blocks(
+    model: nn.Module, blocks: Mapping[str, nn.Module], in_fp8: Collection[str], for_later: bool = False
+) -> dict[str, Match]:
+    """For blocks whose layers are still nn.Linear. `in_fp8` has the full names of those that will be converted.
+
+    With `for_later` the blocks are matched afresh, and the next call without it uses up what was found.
+    """
     by_structure: dict[Hashable, list[tuple[nn.Module, Match]]] = defaultdict(list)
     matches = {}
     places = Counter(child for parent in model.modules() for child in children_with_repeats(parent))
     for name, block in blocks.items():
         usable = {layer.removeprefix(f"{name}.") for layer in in_fp8 if layer.startswith(f"{name}.")}
+        earlier = vars(block).pop(_MATCHED, None)
         if reason := vars(block).get(REJECTED):
             matches[name] = Match(reasons=(reason,))
         elif usable:
-            match = _remembered_match(block, by_structure[block_kind(block)])
+            match = earlier if earlier and not for_later else _remembered_match(block, by_structure[block_kind(block)])
+            if for_later:
+                vars(block)[_MATCHED] = match
             fusions, reasons = [], match.reasons
             for fusion in filter(None, (fusion.within(usable) for fusion in match.fusions)):
                 if shared := [part for part in fusion.modules if places[block.get_submodule(part)] > 1]:
