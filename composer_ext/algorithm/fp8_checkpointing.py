@@ -25,6 +25,7 @@ from composer_ext.core.transform import Applied, compare_fused_blocks, transform
 from composer_ext.core.validation import validate
 from composer_ext.environment.gate import admit
 from composer_ext.errors import ComposerExtError, warn
+from composer_ext.parallel.gradients import Gradients
 from composer_ext.parallel.run_context import RunContext
 from composer_ext.parallel.units import named_units
 
@@ -89,6 +90,7 @@ class FP8Checkpointing(Algorithm):
             case Event.AFTER_LOAD if state.timestamp.batch > 0 and not self._restored:
                 self._report_changes({"backend": "none"})
             case Event.FIT_START:
+                Gradients.of(state)
                 self._prove(state, logger)
             case Event.BATCH_START:
                 self.toggle.follow_schedule()
@@ -103,6 +105,7 @@ class FP8Checkpointing(Algorithm):
             case Event.FIT_END:
                 self.toggle.warn_if_unused()
             case Event.AFTER_BACKWARD:
+                Gradients.of(state).after_backward(state, logger)  # Before the backend's own collectives.
                 self.applied.backend.finish_microbatch()
         if self.budget and self.budget.follow(event, logger):
             self.options = self.budget.options

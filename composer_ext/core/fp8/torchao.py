@@ -19,9 +19,11 @@ from composer_ext.compat.torchao_float8 import (
     unwrapped,
     widened,
 )
+from composer_ext.compat.torchao_frozen import float8_input_gradient
 from composer_ext.core.autocast import compute_dtype
 from composer_ext.core.fp8.abilities import alignment
 from composer_ext.core.fp8.backend import Backend, Switch
+from composer_ext.core.fp8.frozen import frozen_forward
 from composer_ext.core.fp8.padding import call_padded
 from composer_ext.core.fp8.torchao_grouped import TorchaoGroupedMatmul, emulated_rowwise_product, rowwise_product
 from composer_ext.core.grouped.matmul import GroupedMatmul
@@ -42,10 +44,16 @@ class SwitchedLinear(nn.Linear):
             if not torch.compiler.is_compiling():
                 self.switch.reached = True
                 witness(input)
+                if not self.weight.requires_grad:
+                    return call_padded(partial(frozen_forward, self), input, self.tile)
             return call_padded(self.forward_in_fp8, input, self.tile)
         return F.linear(input, widened(self.weight) if self.gathered_in_fp8 else self.weight, self.bias)
 
     def forward_in_fp8(self, input: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def input_gradient(self, gradient: Tensor, weight: Tensor) -> Tensor:
+        """`gradient @ weight` in FP8, which is all the backward that a frozen weight needs."""
         raise NotImplementedError
 
 
@@ -55,6 +63,9 @@ class TorchaoLinear(SwitchedLinear, Float8Linear):
         # Autocast would try to convert an FP8 operand made from an fp32 weight, which fails for rowwise scales.
         with torch.autocast(input.device.type, enabled=False):
             return Float8Linear.forward(self, input)
+
+    def input_gradient(self, gradient: Tensor, weight: Tensor) -> Tensor:
+        return float8_input_gradient(self, gradient, weight)
 
 
 class MXLinear(SwitchedLinear):
@@ -66,6 +77,9 @@ class MXLinear(SwitchedLinear):
         input = input.to(compute_dtype(input))
         output = self.matmul(input, self.weight).to(input.dtype)
         return output if self.bias is None else output + self.bias.to(input.dtype)
+
+    def input_gradient(self, gradient: Tensor, weight: Tensor) -> Tensor:
+        return self.matmul(gradient, weight.T)
 
 
 class TorchaoBackend(Backend):
