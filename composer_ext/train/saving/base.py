@@ -22,7 +22,7 @@ from composer_ext.train.saving.edits import recorded_settings
 from composer_ext.train.saving.poll import ANSWERED, ASKING, Poll
 from composer_ext.train.saving.ranks import from_every_rank, from_first_rank
 from composer_ext.train.saving.record import Record
-from composer_ext.train.saving.writing import StateDict, Writers, gather_state, is_offloaded, snapshot
+from composer_ext.train.saving.writing import Snapshots, StateDict, Writers, gather_state, is_offloaded
 
 _SAVING_EVENTS = (Event.BATCH_CHECKPOINT, Event.EPOCH_CHECKPOINT, Event.ITERATION_CHECKPOINT)
 
@@ -66,7 +66,7 @@ class Saver(callbacks.CheckpointSaver):
         self._thread = ThreadPoolExecutor(1, "save")
         self._background_writers: Writers | None = None
         self._under_way: tuple[Save, Future[None] | None] | None = None
-        self._any_busy = Poll()
+        self._any_busy, self._snapshots = Poll(), Snapshots()
 
     def prepare(self, save: Save) -> None:
         pass
@@ -111,7 +111,8 @@ class Saver(callbacks.CheckpointSaver):
         gathered = gather_state(state, self.weights_only, self.ignore_keys)
         work: Future[None] | None = None
         if in_background and save.writers.include_this_rank:
-            work = self._thread.submit(self._write_and_send, save, snapshot(gathered, is_offloaded(state)))
+            snapshot = self._snapshots.take(gathered, is_offloaded(state))
+            work = self._thread.submit(self._write_and_send, save, snapshot)
         elif not in_background:
             files: list[Path] = []
             with self._abandoning(save):

@@ -1,6 +1,7 @@
 """Composer's `save_checkpoint` in two halves: gathering the state, and writing it, which another thread may do."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -38,32 +39,42 @@ def gather_state(
     return gathered
 
 
-def snapshot(gathered: StateDict, offloaded: bool) -> StateDict:
-    """A copy in host memory, which training will not change.
+class Snapshots:
+    """Copies of the state in host memory, which training will not change. Each one overwrites the last."""
 
-    With `offloaded`, gathering has already copied the weights and the optimizer's moments from the GPU.
-    """
-    copies: dict[int, Any] = {}
-    of_plain_tensors: dict[tuple[Any, ...], torch.Tensor] = {}
+    def __init__(self) -> None:
+        # Memory that is touched for the first time takes several times as long to fill.
+        self._buffers: defaultdict[tuple[Any, ...], list[torch.Tensor]] = defaultdict(list)
 
-    def keep(leaf: Any) -> None:
-        # An optimizer counts its steps on the host, and there gathering copies nothing.
-        if isinstance(leaf, torch.Tensor) and leaf.numel() > 1:
-            copies[id(leaf)] = leaf
+    def take(self, gathered: StateDict, offloaded: bool) -> StateDict:
+        """With `offloaded`, gathering has already copied the weights and the optimizer's moments from the GPU."""
+        spare, self._buffers = self._buffers, defaultdict(list)
+        by_id: dict[int, Any] = {}
+        by_address: dict[tuple[Any, ...], torch.Tensor] = {}
 
-    def to_host(leaf: Any) -> None:
-        if not isinstance(leaf, torch.Tensor) or id(leaf) in copies:
-            return
-        # Tied weights are two tensors on one piece of memory, which a file holds once.
-        view = (leaf.data_ptr(), leaf.dtype, leaf.shape, leaf.stride()) if type(leaf) is torch.Tensor else (id(leaf),)
-        if view not in of_plain_tensors:
-            of_plain_tensors[view] = leaf.detach().to("cpu", copy=True)
-        copies[id(leaf)] = of_plain_tensors[view]
+        def keep(leaf: Any) -> None:
+            # An optimizer counts its steps on the host, and there gathering copies nothing.
+            if isinstance(leaf, torch.Tensor) and leaf.numel() > 1:
+                by_id[id(leaf)] = leaf
 
-    if offloaded:
-        tree_map(keep, [gathered["state"].get("model"), gathered["state"].get("optimizers")])
-    tree_map(to_host, gathered)
-    return copy.deepcopy(gathered, copies)
+        def to_host(leaf: Any) -> None:
+            if not isinstance(leaf, torch.Tensor) or id(leaf) in by_id:
+                return
+            if type(leaf) is not torch.Tensor:  # Such as a CPU run's shards, which have no address of their own.
+                by_id[id(leaf)] = leaf.detach().to("cpu", copy=True)
+                return
+            # Tied weights are two tensors on one piece of memory, which a file holds once.
+            form = (leaf.dtype, leaf.shape, leaf.stride())
+            if (address := (leaf.data_ptr(), form)) not in by_address:
+                buffer = spare[form].pop() if spare[form] else torch.empty_like(leaf, device="cpu")
+                by_address[address] = buffer.copy_(leaf.detach())
+                self._buffers[form].append(buffer)
+            by_id[id(leaf)] = by_address[address]
+
+        if offloaded:
+            tree_map(keep, [gathered["state"].get("model"), gathered["state"].get("optimizers")])
+        tree_map(to_host, gathered)
+        return copy.deepcopy(gathered, by_id)
 
 
 def is_offloaded(state: State) -> bool:
