@@ -16,8 +16,9 @@ from composer_ext.core.dtensors import local
 from composer_ext.core.validation import validate
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.optim.adam_mini_options import AdamMiniOptions
-from composer_ext.optim.block_means import BlockMeans, moment_dtype, row_means, sharding_of, zero_second_moment
+from composer_ext.optim.block_means import BlockMeans, moment_dtype, sharding_of, zero_second_moment
 from composer_ext.optim.elementwise import run_closure
+from composer_ext.optim.migration import by_row
 from composer_ext.optim.partition import UNPLACED, Placed, partition_model, partition_table, without_indices
 from composer_ext.optim.update import Operands, update
 
@@ -83,8 +84,9 @@ class AdamMini(Optimizer):
         }
         for parameter, moment in moments.items():
             name, blocks = self._placed[parameter]
-            if blocks.was_unplaced and moment.shape == parameter.shape:
-                moments[parameter] = moment = row_means(moment, blocks)
+            # By the local shape: torch labels the shard of a full checkpoint's tensor with the shape that it expected.
+            if blocks.was_unplaced and local(moment).shape == local(parameter).shape:
+                moments[parameter] = moment = by_row(moment, parameter, blocks)
             if moment.shape != (expected := blocks.moment_shape(parameter.shape)):
                 raise ComposerExtError(
                     f"The saved AdamMini state does not fit `{name}`.",

@@ -63,11 +63,6 @@ def zero_second_moment(parameter: Tensor, blocks: Blocks) -> Tensor:
     return moment.to(held.device)  # from_local moves it to the mesh's device, where offloaded shards are not.
 
 
-def row_means(moment: Tensor, blocks: Blocks) -> Tensor:
-    """From a second moment for each element, the one that blocks of one row would have reached."""
-    return moment.mean([dim for dim in range(moment.ndim) if dim not in blocks.row_dims], keepdim=True)
-
-
 class BlockMeans:
     """For parameters that share a device and a sharding. It keeps indices, and none of the parameters' tensors."""
 

@@ -118,10 +118,10 @@ def _place_in_lora_layer(
             return replace(blocks, role=f"LoRA B, {blocks.role}", axis=0)
     if part == "lora_magnitude_vector":
         return Blocks("LoRA magnitude: by element", decays=False)
-    if part == "lora_embedding_A":
-        return Blocks("LoRA A: by token", (Run(shape[1], 1),), axis=1, was_unplaced=True)
-    if part in ("lora_A", "lora_B", "lora_embedding_B") and len(shape) == 2:
-        return Blocks(f"LoRA {part[-1]}: by row", (Run(shape[0], 1),), was_unplaced="embedding" in part)
+    if part in ("lora_embedding_A", "lora_embedding_B"):
+        return Blocks("LoRA of an embedding: by element")
+    if part in ("lora_A", "lora_B") and len(shape) == 2:
+        return Blocks(f"LoRA {part[-1]}: by row", (Run(shape[0], 1),))
     return None
 
 

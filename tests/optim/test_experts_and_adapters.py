@@ -51,7 +51,7 @@ def test_mixtrals_experts_have_a_block_for_each_output():
         (
             "llama",
             ["q_proj", "v_proj", "embed_tokens"],
-            {"q_proj.lora_B": 4, "q_proj.lora_A": 2, "v_proj.lora_B": 24, "q_proj.base": 4, "embedding_A": 37},
+            {"q_proj.lora_B": 4, "q_proj.lora_A": 2, "v_proj.lora_B": 24, "q_proj.base": 4, "embedding_A": 74},
         ),
         ("gpt2", ["c_attn"], {"c_attn.lora_B": 4 + 4 + 24, "c_attn.base_layer.weight": 4 + 4 + 24}),
     ],
