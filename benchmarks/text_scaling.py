@@ -34,7 +34,7 @@ CASES = (
     ("a.json", "bytes", 1),
     ("a.jsonl.zst", "bytes", 1),
     ("a.parquet", "bytes", 1),
-    ("a.jsonl", "BPE", 0.25),
+    ("a.jsonl", "BPE", 0.5),
     ("chats.jsonl", "BPE", 0.1),
 )
 
@@ -92,7 +92,7 @@ def in_fresh_process(function: Any, *arguments: Any) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=float, default=20, help="of text in the smaller corpus; less for BPE")
+    parser.add_argument("--megabytes", type=float, default=10, help="of text in the smaller corpus; less for BPE")
     megabytes = parser.parse_args().megabytes
     print("| File | Tokenizer | Text, MB | Seconds | CPU seconds | Peak RSS, MiB |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:

@@ -28,8 +28,8 @@ from composer_ext.train.data.tokenizer import build_tokenizer
 
 _BATCHES, _BATCH_SIZE, _LENGTH = 2, 2, 64
 # What writes elsewhere, calls a service, or needs the full-size model.
-_LEFT_OUT = ("loggers", "profiler", "load_path")
-_CALLBACKS_LEFT_OUT = ("environment_check", "load_checkpoint", "memory_snapshot", "oom_observer")
+_LEFT_OUT = ("loggers", "profiler", "load_path", "only_hf_checkpoint")
+_CALLBACKS_LEFT_OUT = ("environment_check", "hf_checkpointer", "load_checkpoint", "memory_snapshot", "oom_observer")
 
 
 class _StopAt(Callback):

@@ -66,7 +66,10 @@ class ChatTemplate:
         spans: list[list[tuple[int, int, bool]]] = []
         for position, learnt in answers.items():
             prompt = self._render(messages[:position], tools, add_generation_prompt=True)
-            text = prompt + self._answer(prompt, self._render(messages[: position + 1], tools))
+            whole = self._render(messages[: position + 1], tools)
+            if learnt and messages[position].get("tool_calls"):
+                self._require_tool_calls_written(messages[: position + 1], tools, whole)
+            text = prompt + self._answer(prompt, whole)
             if not (texts and prompt.startswith(texts[-1])):
                 texts.append("")
                 spans.append([])
@@ -90,6 +93,19 @@ class ChatTemplate:
             raise BadRow(f"The chat template refuses it. {first_line(error)}") from None
         require_whole_characters(text)
         return text
+
+    def _require_tool_calls_written(self, messages: list[Message], tools: Any, whole: str) -> None:
+        """A template that knows no tools skips the calls in silence, and the model would learn to say nothing."""
+        without = {key: value for key, value in messages[-1].items() if key != "tool_calls"}
+        try:
+            skipped = self._render([*messages[:-1], without], tools) == whole
+        except BadRow:  # It can't do without them.
+            skipped = False
+        if skipped:
+            raise BadRow(
+                "The chat template does not write its `tool_calls`.",
+                "Remove the row, or give a template with tools in tokenizer.kwargs.chat_template.",
+            )
 
     def _answer(self, prompt: str, whole: str) -> str:
         """What the model must generate: up to the token at which it stops, and not the template's newline after it."""

@@ -39,8 +39,8 @@ def hub_corpus(stream: StreamConfig, train: bool, start_only: bool = False) -> C
             id="split-missing",
         )
     files = [Path(file) for file in files_of.get(split, ())]
-    where = keywords.get("name") or (files[0].name if len(files) == 1 else "")
-    name = f"{path} ({f'{where}, ' if where else ''}split {split})"
+    which = [str(keywords[key]) for key in ("name", "data_dir", "data_files") if isinstance(keywords.get(key), str)]
+    name = f"{path} ({', '.join([*which, f'split {split}'])})"
     as_stored = builder.name in ("json", "parquet", "arrow") and for_builder.keys() <= _PLAIN_KEYWORDS
     if as_stored and files and all(kind_of(file) not in ("", ".txt") and file.is_file() for file in files):
         return file_corpus(name, files)  # That way a bad row gets its line, and there is no second copy on disk.

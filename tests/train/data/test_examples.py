@@ -130,6 +130,8 @@ def test_tools_and_their_calls_reach_the_template(examples):
     messages = [*chat("a")["messages"], {"role": "assistant", "content": None, "tool_calls": [{"name": "g"}]}]
     rows = [{"messages": messages, "tools": tools} for tools in ([{"name": "f"}], '[{"name": "f"}]')]
     assert examples(rows, template) == ["f a</s>[ g</s>]"] * 2
+    with raises("row-not-example", naming="tool_calls"):
+        examples(rows, GEMMA)
 
 
 def test_prompts_and_ready_ids(examples):
