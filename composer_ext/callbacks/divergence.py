@@ -86,7 +86,10 @@ class StepGuard:
 
 def require_finite_weights(state: State) -> None:
     """Diverged weights must not take the place of the last good checkpoint."""
-    if _on_any_rank(not all(local(parameter).isfinite().all() for parameter in state.model.parameters())):
+    # A NaN or an infinity shows in the extremes. That is one pass over the weights, and one wait for the GPU.
+    shards = (local(parameter).detach() for parameter in state.model.parameters())
+    extremes = [extreme.float() for shard in shards if shard.numel() for extreme in shard.aminmax()]
+    if _on_any_rank(bool(extremes) and not torch.stack(extremes).isfinite().all()):
         batch = int(state.timestamp.batch)
         raise _diverged(state, f"A weight is not finite after batch {batch}, so no checkpoint was saved.")
 
