@@ -61,7 +61,7 @@ def mark_fsdp_units(model: nn.Module, units: Mapping[str, nn.Module] | None, blo
 
 
 def refuse_inexact_nesting(state: State, applied: Applied) -> None:
-    """Under each of Composer's FSDPs, one checkpoint mode can't cross the border of a unit."""
+    """Under each of Composer's FSDPs, one checkpoint mode goes wrong where checkpoints and units don't coincide."""
     config, reentrant = state.fsdp_config, applied.options.checkpoint.reentrant
     regions = [region.module for region in applied.regions]
     if isinstance(config, FSDPConfig) and reentrant:

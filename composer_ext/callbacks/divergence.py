@@ -1,6 +1,6 @@
 """What happens when a value is not finite. Composer itself trains on with a NaN loss, and saves the result.
 
-There are three places to look, at three prices:
+There are three checks, which differ in cost:
 
 - `StopOnDivergence` reads the loss after each update. That is free, so every run of the train script has it.
 - `StepGuard` reads the loss and every gradient before the update, and so can skip it. `fp8_monitor` has one.
@@ -58,10 +58,10 @@ class StepGuard:
             return True
         problem = f"The {culprit} of batch {int(state.timestamp.batch)} is not finite."
         # Skipping the update does not undo what the forward wrote, as into BatchNorm's statistics.
-        if spoiled := _on_any_rank(any(buffer.isnan().any() for buffer in state.model.buffers())):
-            problem += " A buffer of the model has taken it in."
+        if buffer_has_nan := _on_any_rank(any(buffer.isnan().any() for buffer in state.model.buffers())):
+            problem += " One of the model's buffers now holds a NaN too."
         self._skipped_in_a_row += 1
-        if spoiled or not self.skips or self._skipped_in_a_row > _MOST_SKIPS_IN_A_ROW:
+        if buffer_has_nan or not self.skips or self._skipped_in_a_row > _MOST_SKIPS_IN_A_ROW:
             raise _diverged(state, f"{problem} The run has stopped before the update.")
         toggle = _active_toggle(state)
         warn(f"{problem} It is skipped{', and the run goes on in bf16' if toggle else ''}.", id="batch-skipped")

@@ -122,7 +122,7 @@ class AdamMini(Optimizer):
         return partition_model(self._model, self._options.partition, self._options.whole_v)
 
     def _follow_parameters(self) -> None:
-        """Work out the blocks anew whenever the parameters have been replaced, moved, frozen or thawed."""
+        """Work out the blocks anew whenever the parameters have been replaced, moved, frozen or unfrozen."""
         # The ids are safe from reuse: `_placed` keeps the parameters alive.
         current = [(id(p), p.requires_grad, p.device, p.shape) for p in self._parameters()]
         if current == self._followed:

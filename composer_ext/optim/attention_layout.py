@@ -29,7 +29,7 @@ def projection_kind(name: str, parent: nn.Module) -> str | None:
 
 
 def head_runs(attention: nn.Module, name: str, rows: int, columns: int, value_size: int | None) -> tuple[Run, ...]:
-    """The blocks of a query, key or fused projection, or nothing if its shape and the heads do not add up."""
+    """The blocks of a query, key or fused projection, or none if its shape does not fit the heads."""
     heads = _number(attention, _HEAD_COUNT) or _number(getattr(attention, "config", None), _HEAD_COUNT)
     size = _number(attention, _HEAD_SIZE) or (columns // heads if heads and columns % heads == 0 else 0)
     if not size or rows % size:

@@ -11,7 +11,7 @@ from composer_ext.optim.partition import Placed
 
 
 class AdamMini(adam_mini.AdamMini):
-    """Named as its base is, since Composer saves an optimizer's state under the name of its class."""
+    """It has its base class's name, since Composer saves an optimizer's state under the name of its class."""
 
     def __init__(self, params: Iterable[Any], **settings: Any) -> None:
         self._set_up(params, settings)

@@ -1,6 +1,6 @@
 """The mean squared gradient of every block, for many parameters at once, whole or sharded.
 
-Each rank sums the squares along the rows that it holds, which settles the blocks of one row. Larger blocks are
+Each rank sums the squares along the rows that it holds, which is all that a block of one row needs. Larger blocks are
 pooled from their rows. Those that lie on several ranks come first in the pool, and one reduction completes them all.
 The arithmetic is done on local tensors: on torch 2.7, a partial DTensor divided by one number reuses it for the next.
 """
@@ -118,9 +118,9 @@ class BlockMeans:
 
 
 def _pooled_blocks(parameter: Tensor, blocks: Blocks) -> list[tuple[np.ndarray, int, bool]]:
-    """The blocks that one local row does not settle: their local rows, all their rows' count, whether they straddle.
+    """For each block that is more than one local row: its local rows, its count of rows, and if it spans ranks.
 
-    Every rank lists the same straddling blocks in the same order, also those of which it holds nothing.
+    Every rank lists the same blocks that span ranks in the same order, also those of which it holds nothing.
     """
     sharding = sharding_of(parameter)
     placement = cast(DTensor, parameter).placements[sharding.mesh_dim] if sharding else None
