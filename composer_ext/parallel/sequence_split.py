@@ -25,7 +25,9 @@ def connect(ranks: RankLayout, device_type: str) -> None:
     """Make the groups that share sequences. Every rank must call this before a split model runs."""
     shape = ranks.data_parallel_size, ranks.context_parallel_size
     mesh = init_device_mesh(device_type, shape, mesh_dim_names=("batch", "sequence"))
-    _GROUPS[ranks.context_parallel_size] = mesh.get_group("sequence")
+    group = mesh.get_group("sequence")
+    # Not DDP's own group: a rank with an unused parameter starts DDP's reductions later than the others do.
+    _GROUPS[ranks.context_parallel_size] = dist.new_group() if group is dist.group.WORLD else group
 
 
 @torch.library.custom_op("composer_ext::all_to_all", mutates_args=())
