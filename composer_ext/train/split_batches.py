@@ -30,10 +30,8 @@ def start_splitting(ranks: RankLayout, device: Device) -> dict[str, Any]:
     if ranks.context_parallel_size == 1:
         return {}
     connect(ranks, "cuda" if device.name == "gpu" else "cpu")
-    notice(
-        f"Context parallelism: {ranks.context_parallel_size} ranks split each sequence, "
-        f"and the batch is divided among {ranks.data_parallel_size} such groups."
-    )
+    sizes = f"{ranks.data_parallel_size} × {ranks.context_parallel_size}"
+    notice(f"Context parallelism: {sizes} ranks (parts of the batch × parts of each sequence).")
     return {"accumulate_train_batch_on_tokens": True}
 
 
