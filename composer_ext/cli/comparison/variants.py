@@ -16,7 +16,7 @@ from composer_ext.train.config.overrides import with_value
 from composer_ext.train.config.run import RunConfig
 
 # Whatever would save, log, evaluate or resume.
-_LEFT_OUT = ("save_", "eval_", "autoresume", "only_composer_checkpoint", "loggers", "callbacks", "profiler")
+_LEFT_OUT = ("save_", "eval_", "autoresume", "only_", "loggers", "callbacks", "profiler")
 _MAX_MICROBATCHES = 4
 _MAX_AUTO_SAMPLES = 32
 
