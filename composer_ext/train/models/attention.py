@@ -16,7 +16,7 @@ from composer_ext.compat.attention import CPU_TAKES_GROUPS, cudnn_attention, is_
 from composer_ext.core.autocast import compute_dtype
 from composer_ext.parallel.sequence_split import SequenceSplit, repeat_heads
 from composer_ext.train.models import flash
-from composer_ext.train.models.attention_choice import Kernel
+from composer_ext.train.models.attention_choice import Choice, Kernel
 
 
 class AttentionInputs(NamedTuple):
@@ -42,17 +42,17 @@ def kernel_for(chosen: Kernel, device: torch.device, dtype: torch.dtype, length:
 
 
 def without_mask(
-    chosen: Kernel, rows: Tensor, dtype: torch.dtype, documents: Tensor | None, window: int, alibi: bool = False
+    choice: Choice, rows: Tensor, dtype: torch.dtype, documents: Tensor | None, window: int, alibi: bool = False
 ) -> AttentionInputs | None:
     """The inputs for whole `rows`, [batch, length], with no padding to hide. None where a dense mask is needed."""
     samples, length = rows.shape
-    kernel, window = kernel_for(chosen, rows.device, dtype, length), window if window < length - 1 else -1
+    kernel = kernel_for(choice.kernel, rows.device, dtype, length)
+    window = window if window < length - 1 else -1
     if documents is None and window < 0 and not alibi:
         return AttentionInputs("grouped_sdpa" if kernel == "varlen" else kernel)
     if kernel == "sdpa":
         # The planner traces on a CPU. Plain causal attention holds the same tensors as the GPU's kernel would.
-        assumed = not (torch.cuda.is_available() or alibi)
-        return AttentionInputs() if is_fake(rows) and dtype.itemsize == 2 and (chosen != "sdpa" or assumed) else None
+        return AttentionInputs() if is_fake(rows) and dtype.itemsize == 2 and choice.fused_on_gpu else None
     if documents is not None:
         return AttentionInputs(kernel, starts=flash.document_starts(documents), window=window)
     if kernel == "FA2":

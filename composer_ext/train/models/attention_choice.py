@@ -76,6 +76,8 @@ class Choice(NamedTuple):
     kernel: Kernel
     reason: str = ""
     """Why it is not a faster one, or the one that was asked for."""
+    fused_on_gpu: bool = False
+    """Whether this machine's GPU, or without one a Hopper with no further package, does without a dense mask."""
 
     def describe(self, needs: Needs, on_gpu: bool) -> str:
         plain = "plain matmuls, to cap the scores" if needs.softcap else TITLES["sdpa"]
@@ -194,7 +196,8 @@ def prepare(asked: str, needs: Needs) -> Choice:
             "model.use_flash_attention_2=false model.attn_implementation=sdpa.",
             id="flash-import",
         ) from None
-    return choice
+    gpu = Machine(_HOPPER, torch_accepts=("cudnn", "flash")) if machine.generation is None else machine
+    return choice._replace(fused_on_gpu=choose(asked, needs, gpu).kernel != "sdpa")
 
 
 def mpt_needs(config: MPTConfig) -> Needs:

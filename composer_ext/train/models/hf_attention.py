@@ -20,7 +20,7 @@ from composer_ext.errors import ComposerExtError
 from composer_ext.parallel.sequence_split import SequenceSplit
 from composer_ext.train.config.model import HFConfig
 from composer_ext.train.models.attention import AttentionInputs, attend, same_document, visible_keys, without_mask
-from composer_ext.train.models.attention_choice import Choice, Kernel, Needs, prepare
+from composer_ext.train.models.attention_choice import Choice, Needs, prepare
 from composer_ext.train.models.hf_documents import Way, find_way, positions_in_documents
 from composer_ext.train.models.hf_split import WholeRowRotary
 
@@ -69,7 +69,7 @@ class HFAttention:
         self._choices: tuple[Choice, ...] = ()
         if self._order:
             self._choose_kernels()
-            asked = _register(*(choice.kernel for choice in self._choices))
+            asked = _register(self._choices)
         elif asked == "cudnn":
             raise ComposerExtError(
                 f"model.attn_implementation: cudnn is not offered for this {self._family} model.",
@@ -147,8 +147,7 @@ class HFAttention:
         inputs.setdefault("attention_mask", no_padding(inputs["input_ids"]))
         if self._rotary:
             self._rotary.last_position = positions.max() if split.degree > 1 else None
-        kernels = [choice.kernel for choice in self._choices]
-        _RUNNING.append(_Rows(kernels, None if documents is None else split.padded(documents), split, masks=[]))
+        _RUNNING.append(_Rows(self._choices, None if documents is None else split.padded(documents), split, masks=[]))
         try:
             outputs = model(**inputs, **keywords)
         finally:
@@ -163,7 +162,7 @@ class HFAttention:
 class _Rows(NamedTuple):
     """What transformers has no argument for. Only `_mask` reads it, before the blocks, so a recompute needs none."""
 
-    kernels: list[Kernel]
+    choices: tuple[Choice, ...]
     documents: Tensor | None
     split: SequenceSplit
     masks: list[AttentionInputs]
@@ -172,11 +171,12 @@ class _Rows(NamedTuple):
 _RUNNING: list[_Rows] = []
 
 
-def _register(full: Kernel, windowed: Kernel) -> str:
+def _register(choices: tuple[Choice, ...]) -> str:
     """The `attn_implementation` that runs these kernels."""
-    name = f"composer_ext_{full}_{windowed}".replace("sdpa", "torch")  # transformers looks for `sdpa` in the name.
+    kernels = "_".join(f"{choice.kernel}_{choice.fused_on_gpu:d}" for choice in choices)
+    name = f"composer_ext_{kernels}".replace("sdpa", "torch")  # transformers looks for `sdpa` in the name.
     AttentionInterface.register(name, _attention)
-    AttentionMaskInterface.register(name, partial(_mask, full, windowed))
+    AttentionMaskInterface.register(name, partial(_mask, choices))
     return name
 
 
@@ -188,9 +188,9 @@ def no_padding(input_ids: Tensor) -> Tensor:
     return torch.ones((), dtype=torch.bool, device=input_ids.device).expand(input_ids.shape)
 
 
-def _mask(full: Kernel, windowed: Kernel, **arguments: Any) -> AttentionInputs:
+def _mask(choices: tuple[Choice, ...], **arguments: Any) -> AttentionInputs:
     """Runs once a batch for each kind of layer. What it returns reaches `_attention` as the mask."""
-    rows = _RUNNING[-1] if _RUNNING else _Rows([full, windowed], None, SequenceSplit(), masks=[])
+    rows = _RUNNING[-1] if _RUNNING else _Rows(choices, None, SequenceSplit(), masks=[])
     length, device = queries_of_mask(arguments)
     padding, size = arguments["attention_mask"], arguments.get("local_size")
     unpadded = padding is None or padding.stride() == (0, 0)
@@ -200,7 +200,7 @@ def _mask(full: Kernel, windowed: Kernel, **arguments: Any) -> AttentionInputs:
         window = -1 if size is None or length <= size else size - 1
         dtype = compute_dtype(torch.empty(0, dtype=arguments["dtype"], device=device))
         shape = torch.empty((), device=device).expand(arguments["batch_size"], length)
-        layout = without_mask(rows.kernels[window >= 0], shape, dtype, rows.documents, window)
+        layout = without_mask(rows.choices[window >= 0], shape, dtype, rows.documents, window)
         layout = layout or AttentionInputs(bias=visible_keys(length, device, rows.documents, window))
     elif rows.split.degree > 1:
         raise _own_mask("The batch has an `attention_mask`, or the model's attention is not causal.")

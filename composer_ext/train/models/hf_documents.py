@@ -82,7 +82,7 @@ def find_way(construct: Callable[[], nn.Module]) -> Way:
                 if gap <= _TOLERANCE:
                     return way
                 causes.append(
-                    f"Packed with another, a document's logits change by {gap:.1%}. Its tokens meet outside attention, "
+                    f"Packed with another, a document's logits change by {gap:.2%}. Its tokens meet outside attention, "
                     "as in a state-space layer, or the model does not take a mask and positions."
                 )
     raise _refusal(causes[0], "Remove the datasets' eos_token_id and bos_token_id, and their packing_ratio.")

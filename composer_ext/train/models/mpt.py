@@ -57,9 +57,7 @@ class Transformer(nn.Module):
         dtype, options, rows = compute_dtype(x), config.attn_config, positions.expand(len(x), -1)
         layout = None
         if real is None:
-            layout = without_mask(
-                self.choice.kernel, rows, dtype, documents, options.sliding_window_size, options.alibi
-            )
+            layout = without_mask(self.choice, rows, dtype, documents, options.sliding_window_size, options.alibi)
         if layout is None:
             layout = AttentionInputs(bias=attention_bias(config, rows, documents, real, dtype, split))
         rotary = split.share(rotary_tables(config, positions), 3).to(dtype) if options.rope else None

@@ -71,10 +71,12 @@ def test_the_trial_needs_no_weights_and_draws_no_random_number(tmp_path):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("family", ["mpt", "mistral"])
-def test_a_trace_for_a_gpu_has_no_dense_mask_and_needs_no_process_group(tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "attention"), [("mistral", {}), ("mpt", {}), ("mpt", {"attn_impl": "torch"}), ("mpt", {"alibi": True})]
+)
+def test_a_trace_needs_no_process_group_and_has_a_mask_only_if_a_gpu_would(tmp_path, family, attention):
     keys = {"sliding_window": 5, "num_key_value_heads": 1}
-    model = mpt() if family == "mpt" else from_config(tmp_path, family, keys, meta=True)
+    model = mpt(attn_config=attention) if family == "mpt" else from_config(tmp_path, family, keys, meta=True)
     model.split_sequences(2, 24)
     mode, shapes = FakeTensorMode(allow_non_fake_inputs=True), set()
     model, _ = storageless_copy(model, (), mode, torch.bfloat16)
@@ -82,4 +84,4 @@ def test_a_trace_for_a_gpu_has_no_dense_mask_and_needs_no_process_group(tmp_path
         batch = {key: torch.empty(2, 24, dtype=torch.long) for key in (*EXAMPLES, "labels")}
         model(batch)["loss"].backward()
     assert any(shape[:2] == (2, 12) for shape in shapes)
-    assert not any(shape[-2:] == (24, 24) for shape in shapes)
+    assert any(shape[-2:] == (24, 24) for shape in shapes) == bool(attention)
