@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from composer_ext.core.unsupported import left_to_foundry
 from composer_ext.core.validation import Section, any_case
@@ -32,6 +32,8 @@ def _initialisation(value: Any) -> Any:
 
 
 Modules = Annotated[list[str] | str | None, BeforeValidator(_names_or_pattern)]
+# A whole number stays one in an exported adapter's config, where peft declares an int.
+Alpha = Annotated[PositiveFloat, AfterValidator(lambda value: int(value) if value.is_integer() else value)]
 
 
 class LoraSettings(Section):
@@ -41,7 +43,7 @@ class LoraSettings(Section):
     """The only task."""
     r: PositiveInt = 8
     """The adapters' rank."""
-    lora_alpha: PositiveFloat = 8
+    lora_alpha: Alpha = 8
     """An adapter's output is multiplied by lora_alpha / r."""
     use_rslora: bool = False
     """Divide by the square root of `r` instead."""
@@ -57,7 +59,7 @@ class LoraSettings(Section):
     """The name of the list of blocks, where peft does not find it."""
     rank_pattern: dict[str, PositiveInt] = Field(default_factory=dict)
     """Another `r` for the layers whose names end so."""
-    alpha_pattern: dict[str, PositiveFloat] = Field(default_factory=dict)
+    alpha_pattern: dict[str, Alpha] = Field(default_factory=dict)
     """Another `lora_alpha` for the layers whose names end so."""
     modules_to_save: Annotated[list[str] | None, BeforeValidator(_listed)] = None
     """Modules to train in full, such as `embed_tokens` and `lm_head`."""

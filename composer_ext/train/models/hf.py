@@ -1,7 +1,9 @@
 """Hugging Face causal language models, on Composer's HuggingFaceModel."""
 
 import json
+import logging
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -35,7 +37,8 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
         if settings.pretrained and weights and _unties(settings, model):
             config.tie_word_embeddings = text.tie_word_embeddings = False
             model = on_meta(construct)
-        HuggingFaceModel.__init__(self, model, shift_labels=True)
+        with _without_tokenizer_warning():
+            HuggingFaceModel.__init__(self, model, shift_labels=True)
         self.settings, self._construct, self._attention = settings, construct, attention
         self._reads_weights = weights
         self.vocab_size, self.use_train_metrics = text.vocab_size, settings.use_train_metrics
@@ -120,6 +123,21 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
             f"tokens to a few experts. {advice}",
             id="auxiliary-loss-off",
         )
+
+
+@contextmanager
+def _without_tokenizer_warning() -> Iterator[None]:
+    """Composer would say that checkpoints have no tokenizer. They get it another way, which serves MPT too."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return "tokenizer was not provided" not in record.getMessage()
+
+    logger = logging.getLogger(HuggingFaceModel.__module__)
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
 
 
 def _reason_not_to_fuse(settings: HFConfig, model: Any) -> str:

@@ -23,7 +23,7 @@ from composer_ext.train.config.model import HFConfig
 from composer_ext.train.models.hf_attention import HFAttention
 from composer_ext.train.models.hf_config import construct_model
 from composer_ext.train.models.hf_loss import LossPlan, add_loss, batch_outputs, linear_head
-from composer_ext.train.models.hf_miniature import VOCABULARY, miniature, small_configs
+from composer_ext.train.models.hf_miniature import SIZES, VOCABULARY, miniature, small_config
 from composer_ext.train.models.loss_kernel import LogitShape
 
 _LENGTH, _SHARED = 12, 6
@@ -67,9 +67,9 @@ def choose_path(settings: HFConfig, config: PretrainedConfig) -> Path:
 def _find_oracle(settings: HFConfig, config: PretrainedConfig) -> "_Oracle | str":
     """On the first miniature that runs, or else why the smallest does not."""
     errors = []
-    for small in small_configs(config):
+    for heads, shallow in SIZES:
         try:
-            return _Oracle(settings, small)
+            return _Oracle(settings, small_config(config, heads, shallow))
         except Exception as error:  # Models refuse sizes in ways of their own.
             errors.append(error.cause if isinstance(error, ComposerExtError) else first_line(error))
     return errors[0]

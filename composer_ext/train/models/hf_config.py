@@ -65,7 +65,7 @@ def _merged(config: Any, saved: Mapping[str, Any], overrides: Mapping[str, Any],
     merged = {key: deepcopy(value) for key, value in saved.items() if not _is_derived(config, saved, key)}
     if "head_dim" in vars(config):
         # Heads keep their width, as with transformers' own keywords, whether or not the file states it.
-        merged["head_dim"] = config.head_dim
+        merged["head_dim"] = vars(config)["head_dim"]
     for given, value in overrides.items():
         key = key_in_file(config, saved, given)
         if not hasattr(config, given) and key not in saved:

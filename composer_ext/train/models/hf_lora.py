@@ -102,7 +102,7 @@ class Lora:
             changed = {
                 key: value
                 for key, value in keys.items()
-                if key not in _NOTES and value is not None and value != defaults.get(key, False)
+                if key not in _NOTES and value not in (None, [], {}) and value != defaults.get(key, False)
             }
         except (OSError, ValueError, AttributeError) as error:
             raise self._not_loaded(first_line(error)) from None

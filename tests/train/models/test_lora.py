@@ -19,6 +19,7 @@ from tests.train.models.small_hf import build, config_of
 CASES = {
     "peft's choice": ("llama", {}, {}),
     "all linear": ("llama", {}, {"target_modules": "all-linear", "use_rslora": True, "rank_pattern": {"q_proj": 2}}),
+    "experts": ("mixtral", {"output_router_logits": False}, {"target_modules": ["q_proj"]}),
     "both ends": ("llama", {}, {"target_modules": ["embed_tokens", "lm_head"]}),
     "copies of tied weights": (
         "llama",
@@ -81,12 +82,15 @@ def test_adapters_start_as_pefts_do_and_follow_the_seed(tmp_path, init):
     assert not torch.equal(same[q], same[v])
 
 
-def test_the_checkpoint_has_a_config_that_peft_reads(tmp_path):
+def test_the_checkpoint_has_a_config_that_peft_reads(tmp_path, caplog):
     save_base(tmp_path)
-    content = build(tmp_path, meta=True, peft_config={"r": 4}).get_metadata()["model"]["peft_config"]["content"]
+    content = build(tmp_path, meta=True, peft_config={"r": 4, "lora_alpha": 16}).get_metadata()["model"]["peft_config"][
+        "content"
+    ]
     (tmp_path / "adapter_config.json").write_text(json.dumps(content))
     config = LoraConfig.from_pretrained(tmp_path)
-    assert (config.r, config.target_modules) == (4, {"q_proj", "v_proj"})
+    assert (config.r, repr(config.lora_alpha), config.target_modules) == (4, "16", {"q_proj", "v_proj"})
+    assert "tokenizer" not in caplog.text
 
 
 @pytest.mark.parametrize(
