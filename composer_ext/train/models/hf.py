@@ -45,12 +45,12 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
         heads = self.attention_heads = attention.needs.heads
         self.attention_width = heads and text.num_hidden_layers * heads * attention.needs.head_width
 
-        self._lora = None
+        self.lora = None
         if settings.has_lora:
             from composer_ext.train.models.hf_lora import Lora
 
-            self._lora = Lora(settings)
-            self._lora.add_to(model)
+            self.lora = Lora(settings)
+            self.lora.add_to(model)
         self.active_parameters, self._frozen_parameters = active_and_frozen(model)
 
         self._not_fused = _reason_not_to_fuse(settings, model) or not_fused
@@ -87,26 +87,26 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
         if weight := self._plan.auxiliary_weight:
             loss += f", plus {weight:g} × the routers' auxiliary loss"
         rows = {"attention": self._attention.describe(self.model), "loss": loss}
-        if self._lora:
-            rows["LoRA"] = self._lora.describe(self.model)
+        if self.lora:
+            rows["LoRA"] = self.lora.describe(self.model)
         return rows
 
     def initial_tensors(self, seed: int) -> Iterator[tuple[str, Tensor]]:
-        if not self.settings.pretrained and not self._lora:
+        if not self.settings.pretrained and not self.lora:
             self._warn_of_no_auxiliary_loss()
         if self.settings.pretrained and self._reads_weights:
             tensors = pretrained_tensors(self._construct, self.settings)
         else:
             tensors = random_tensors(self._construct, seed)
-        if self._lora:
-            tensors = self._lora.initial_tensors(on_meta(self._construct), tensors, seed, weights=self._reads_weights)
+        if self.lora:
+            tensors = self.lora.initial_tensors(on_meta(self._construct), tensors, seed, weights=self._reads_weights)
         for name, tensor in tensors:
             yield f"model.{name}", tensor
 
     def get_metadata(self) -> dict[str, Any]:
         """What Composer puts in a checkpoint. It would add peft's config only for a PeftModel."""
         metadata = super().get_metadata()
-        if self._lora:
+        if self.lora:
             as_saved = json.dumps(self.model.peft_config[ADAPTER].to_dict(), default=sorted)
             metadata["model"]["peft_config"] = {"file_extension": ".json", "content": json.loads(as_saved)}
         return metadata

@@ -64,6 +64,12 @@ class Lora:
         total = sum(parameter.numel() for parameter in model.parameters())
         return f"rank {self.settings.r} on {len(_adapted(model))} layers; {trained:,} of {total:,} parameters train"
 
+    def for_any_size(self, model: nn.Module) -> dict[str, Any]:
+        """A `peft_config` for new adapters on the same kinds of layer, which names no block."""
+        by_block = {"exclude_modules", "layers_to_transform", "layers_pattern", "rank_pattern", "alpha_pattern"}
+        kinds = sorted({name.rpartition(".")[2] for name in _adapted(model)})
+        return self.settings.model_dump(exclude=by_block) | {"target_modules": kinds}
+
     def initial_tensors(
         self, skeleton: Any, base_tensors: Iterable[tuple[str, Tensor]], seed: int, *, weights: bool
     ) -> Iterator[tuple[str, Tensor]]:

@@ -40,7 +40,11 @@ def on_meta(construct: Callable[[], Any]) -> Any:
 
 def without_weights(construct: Callable[[], Any]) -> Any:
     """Parameters are on `meta`, and buffers have their values."""
-    return _partly_real(construct, (), 0)[0]
+    model = _partly_real(construct, (), 0)[0]
+    for parameter in model.parameters():
+        if not parameter.is_meta:  # Swapped, so that a tie holds.
+            torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad))
+    return model
 
 
 def untied_in_files(model: Any, settings: HFConfig) -> str | None:
@@ -107,7 +111,9 @@ def _partly_real(construct: Callable[[], Any], real: Collection[int], seed: int)
 
     def place(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         if id(parameter) not in order:
-            if len(order) not in real:
+            # A state-space layer assigns to the `.data` of its own vectors, which a tensor on `meta` refuses.
+            is_own_vector = parameter.dim() == 1 and next(module.children(), None) is not None
+            if len(order) not in real and not is_own_vector:
                 parameter = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
             order[id(parameter)] = len(order)
             alive.append(parameter)

@@ -78,6 +78,13 @@ def test_tensors_that_transformers_renames_or_stacks_as_it_loads(tmp_path, famil
     torch.testing.assert_close(tensors_of(build(tmp_path).model), tensors_of(expected), rtol=0, atol=0)
 
 
+def test_a_state_space_model_that_assigns_to_its_parameters_data(tmp_path):
+    keys = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 4, "num_hidden_layers": 2}
+    saved = AutoModelForCausalLM.from_config(config_of("bamba", attn_layer_indices=[1], **keys))
+    saved.save_pretrained(tmp_path)
+    torch.testing.assert_close(build(tmp_path).model.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
 def test_weights_are_read_only_when_needed(tmp_path):
     config_of("llama").save_pretrained(tmp_path)
     assert build(tmp_path, meta=True).vocab_size == 64

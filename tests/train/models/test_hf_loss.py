@@ -158,7 +158,7 @@ def test_attention_that_drops_a_cap_is_not_taken(tmp_path, monkeypatch):
     eager = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path), attn_implementation="eager")
     eager.load_state_dict(model.model.state_dict())
     torch.testing.assert_close(model(batch)["loss"], eager(**batch).loss)
-    with raises("attention-differs", "attn_implementation=eager"):
+    with raises("model-load" if IS_5 else "attention-differs", "eager"):
         build(tmp_path, pretrained=False, attn_implementation="sdpa")
 
 

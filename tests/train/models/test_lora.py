@@ -142,6 +142,14 @@ def test_saved_adapters_that_do_not_fit(tmp_path):
         build(tmp_path, pretrained_lora_id_or_path=dora)
 
 
+def test_settings_that_fit_a_smaller_model(tmp_path):
+    folder = save_adapter(tmp_path / "adapter", save_base(tmp_path, num_hidden_layers=2), r=4, layers_to_transform=[1])
+    whole = build(tmp_path, meta=True, pretrained_lora_id_or_path=folder)
+    keys = {"peft_config": whole.lora.for_any_size(whole.model), "config_overrides": {"num_hidden_layers": 1}}
+    shapes = [[it.shape for it in trainable(model).values()] for model in (whole, build(tmp_path, meta=True, **keys))]
+    assert shapes[0] == shapes[1]
+
+
 def test_pefts_unnamed_arrangement(tmp_path):
     base = save_base(tmp_path)
     model = build(tmp_path, peft_config={"modules_to_save": ["lm_head"]}).model
