@@ -24,11 +24,15 @@ def run_context(config: RunConfig, ranks: RankLayout) -> RunContext:
 
 def prepare_model(model: "LanguageModel", config: RunConfig, context_parallel_rank: int = 0) -> None:
     """Make the model ready for this run's batches, or refuse what it can't serve. It needs no process group."""
-    datasets = [loader.dataset for loader in (config.train_loader, *config.eval_loaders)]
-    # Unless examples are packed, MPT goes by its own `attn_uses_sequence_id`.
-    if any(it.marks_documents if isinstance(config.model, HFConfig) else it.packs for it in datasets):
+    if brings_documents(config):
         model.keep_documents_apart()
     model.split_sequences(config.context_parallel_degree, _sequence_length(config), context_parallel_rank)
+
+
+def brings_documents(config: RunConfig) -> bool:
+    """Whether a loader makes the model keep documents apart. With text, MPT goes by `attn_uses_sequence_id` alone."""
+    datasets = [loader.dataset for loader in (config.train_loader, *config.eval_loaders)]
+    return any(it.marks_documents if isinstance(config.model, HFConfig) else it.packs for it in datasets)
 
 
 def _sequence_length(config: RunConfig) -> int:

@@ -214,7 +214,7 @@ def mpt_needs(config: MPTConfig) -> Needs:
     )
 
 
-def attention_variants(model_config: MPTConfig | HFConfig) -> dict[str, tuple[str, ...]]:
+def attention_variants(model_config: MPTConfig | HFConfig, documents: bool = False) -> dict[str, tuple[str, ...]]:
     """The name of each attention that can run this model on this machine, and the overrides that select it."""
     overrides: dict[str, tuple[str, ...]]
     if isinstance(model_config, MPTConfig):
@@ -233,6 +233,7 @@ def attention_variants(model_config: MPTConfig | HFConfig) -> dict[str, tuple[st
             asked: ("model.use_flash_attention_2=false", f"model.attn_implementation={value}")
             for asked, value in values.items()
         }
+    needs = replace(needs, documents=needs.documents or documents)
     machine = this_machine(needs)
     variants: dict[str, tuple[str, ...]] = {}
     # Each kernel goes to the setting that names it. Only a later FlashAttention is left for `auto`.

@@ -111,3 +111,4 @@ def test_each_variants_overrides_select_its_kernel(machine, kernels, monkeypatch
         for name, overrides in attention_variants(load_config("quickstart").model).items()
     }
     assert selected == kernels
+    assert "cuDNN" not in attention_variants(load_config("quickstart").model, documents=True)
