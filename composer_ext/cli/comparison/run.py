@@ -24,6 +24,7 @@ from composer_ext.environment.isolation import Raised, call_in_child, excerpt
 from composer_ext.errors import ComposerExtError, UsageError
 from composer_ext.train.config.load import parse_config, parse_override, read_yaml
 from composer_ext.train.config.run import RunConfig
+from composer_ext.train.context import brings_documents
 
 _MAX_VARIANT_SECONDS = 6 * 3600
 _ATTENTION_KERNELS = "composer_ext.train.models.attention_choice:attention_variants"
@@ -125,7 +126,9 @@ def _attention_kernels(config: RunConfig, facts: Facts) -> tuple[dict[str, tuple
         return {}, []
     # In a child, because asking torch opens a CUDA context, whose memory every variant would then lack.
     hidden = [TE_MODULE] if facts.failure(TE) else []
-    found = call_in_child(_ATTENTION_KERNELS, config.model, seconds=300, hidden=hidden).padded()[0]
+    found = call_in_child(
+        _ATTENTION_KERNELS, config.model, brings_documents(config), seconds=300, hidden=hidden
+    ).padded()[0]
     if isinstance(found, Raised):
         return {}, [f"Not run: attention-*. The kernels could not be listed: {excerpt(found.text)}"]
     return found, []
