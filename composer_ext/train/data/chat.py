@@ -18,8 +18,14 @@ Message = dict[str, Any]
 ANSWERER = "assistant"
 _ROLES = {role: role for role in ("system", "user", ANSWERER, "tool", "developer", "ipython")}
 _ROLES |= {"human": "user", "gpt": ANSWERER}  # ShareGPT's names.
-# Some templates write today's date, which would give other tokens on another node or after a resume.
-_DATE = date(2025, 1, 1)
+# Some templates write today's date, which would give other tokens on another node or after a resume. This line,
+# put before a template, takes the place of the function that transformers gives it for that.
+_DATE_CODES = (*(f"%{letter}" for letter in "YymdeBbAaHMSFT"), "%-d", "%-m")
+_FIXED_DATE = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace('{code}', '{date(2025, 1, 1).strftime(code)}')" for code in _DATE_CODES)
+    + " }}{% endmacro %}\n"
+)
 
 
 class Turn(NamedTuple):
@@ -87,7 +93,7 @@ class ChatTemplate:
                 tools=tools,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
-                strftime_now=_DATE.strftime,
+                chat_template=_FIXED_DATE + self._pretrained.get_chat_template(tools=tools),
             )
         except Exception as error:  # A template is a program, and can raise anything.
             raise BadRow(f"The chat template refuses it. {first_line(error)}") from None

@@ -8,7 +8,7 @@ from tests.train.data.loaders import batches, loader
 
 # As Llama 3's: a header for each turn, and trimmed text. It also writes the date.
 LLAMA = (
-    "{{ bos_token }}{{ strftime_now('%Y') }}{% for m in messages %}"
+    "{{ bos_token }}{{ strftime_now('%d %b %Y') }}{% for m in messages %}"
     "<|start|>{{ m.role }}<|end|>\n\n{{ m.content | trim }}<|eot|>"
     "{% endfor %}{% if add_generation_prompt %}<|start|>assistant<|end|>\n\n{% endif %}"
 )
@@ -58,7 +58,7 @@ def write_rows(path, rows):
     return path
 
 
-def finetuning(local=None, *, batch=1, length=96, outer=None, **settings):
+def finetuning(local=None, *, batch=1, length=128, outer=None, **settings):
     return loader(local, batch=batch, length=length, outer={"name": "finetuning", **(outer or {})}, **settings)
 
 

@@ -30,7 +30,7 @@ pytestmark = pytest.mark.filterwarnings("error::composer_ext.errors.ComposerExtW
 
 NO = -100
 TWO_ANSWERS = chat("France?", "<think>hm</think>Paris ", "And Italy?", "Rome", system=" Be brief ")
-LLAMA_START = "<s>2025<|start|>system<|end|>\n\nBe brief<|eot|><|start|>user<|end|>\n\nFrance?<|eot|>"
+LLAMA_START = "<s>01 Jan 2025<|start|>system<|end|>\n\nBe brief<|eot|><|start|>user<|end|>\n\nFrance?<|eot|>"
 LLAMA_ASKS = "<|start|>assistant<|end|>\n\n"
 QWEN_START = "<|im_start|>system\n Be brief <|im_end|>\n<|im_start|>user\nFrance?<|im_end|>\n<|im_start|>assistant\n"
 BY_HAND = {
