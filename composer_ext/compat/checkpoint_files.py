@@ -96,7 +96,7 @@ def _read_tensor(
 
 def _fill(data: Tensor, stream: IO[bytes]) -> None:
     """In pieces, since one read of the whole would hold it twice."""
-    target = memoryview(data.numpy())
+    target = data.numpy().data
     for start in range(0, len(target), _READ_BYTES):
         target[start : start + _READ_BYTES] = stream.read(_READ_BYTES)
 

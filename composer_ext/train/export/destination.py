@@ -20,7 +20,11 @@ Put = Callable[[str, Callable[[Path], object]], None]
 """Adds a file: takes its name, and a function that writes it to a path."""
 
 _STAGING = ".exporting-"
-_WEIGHTS = re.compile(r"(adapter_)?model(-[0-9]+-of-[0-9]+)?\.safetensors(\.index\.json)?")
+# transformers would load these of an earlier export along with the new one's files.
+_LOADED = re.compile(
+    r"(adapter_)?model(-[0-9]+-of-[0-9]+)?\.safetensors(\.index\.json)?"
+    r"|(special_tokens_map|added_tokens|vocab|merges|tokenizer|chat_template)\.\w+|additional_chat_templates"
+)
 
 
 def require_empty(folder: Path, fix: str) -> None:
@@ -48,7 +52,7 @@ def local_folder(folder: Path) -> Iterator[Put]:
 
     They wait in a hidden folder inside it, not beside it, because it may be a mount point.
     """
-    names = []
+    names: list[str] = []
 
     def put(name: str, write: Callable[[Path], object]) -> None:
         path = staging / name
@@ -72,7 +76,7 @@ def local_folder(folder: Path) -> Iterator[Put]:
 
 def _publish(staging: Path, folder: Path, names: list[str]) -> None:
     replaced = Path(tempfile.mkdtemp(prefix="replaced-", dir=staging))
-    old = [it.name for it in folder.iterdir() if it.name in (*names, *CONFIGS) or _WEIGHTS.fullmatch(it.name)]
+    old = [it.name for it in folder.iterdir() if it.name in (*names, *CONFIGS) or _LOADED.fullmatch(it.name)]
     moves = [(folder / name, replaced / name) for name in sorted(old, key=lambda name: name not in CONFIGS)]
     moves += [(staging / name, folder / name) for name in sorted(names, key=lambda name: name in CONFIGS)]
     with ExitStack() as undo:

@@ -39,7 +39,7 @@ class ModelExport:
         config.architectures = [type(self._model).__name__]
         set_stored_dtype(config, self._precision)
         if in_fp8:
-            files = {}
+            files: dict[str, dict[str, Tensor]] = {}
             for group in self._groups(self._file_keys):
                 files |= dict.fromkeys(group, self._adapter.to_files({name: self._state[name] for name in group}))
             self._quantized = fp8.choose_weights(self._model, files)
@@ -49,7 +49,8 @@ class ModelExport:
         """`weights` are by their names in the trained model. Returns what was written, in words."""
         readers = readers_for(self._model, self._description, weights)
         shards = self._shards(self._groups(readers))
-        weight_map, total = {}, 0
+        weight_map: dict[str, str] = {}
+        total = 0
         for number, groups in enumerate(shards, 1):
             file = "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
             tensors: dict[str, Tensor] = {}
@@ -94,7 +95,8 @@ class ModelExport:
         return self._state[name].dtype if keeps_type else getattr(torch, self._precision)
 
     def _stored(self, group: dict[str, Tensor]) -> dict[str, Tensor]:
-        name, stored = next(iter(group)), {}
+        name = next(iter(group))
+        stored: dict[str, Tensor] = {}
         for key, tensor in self._adapter.to_files(group).items():
             if name in self._quantized:
                 stored |= fp8.quantized(key, _cast(key, tensor, torch.float32))

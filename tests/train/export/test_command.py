@@ -17,10 +17,12 @@ from composer_ext.train.export import description, writing
 from composer_ext.train.export.checkpoint import find_checkpoint
 from composer_ext.train.export.description import Description
 from composer_ext.train.export.destination import local_folder
+from composer_ext.train.export.model import build_skeleton
 from composer_ext.train.models.build import build_model
 from tests.expect import raises, warns
 from tests.ranks import run_ranks
 from tests.train.export.runs import assert_same_logits, export, load, logits_of, save_base, train
+from tests.train.models.small_hf import config_of
 
 KEPT = Path(__file__).parents[1] / "saving" / "kept"
 FULL = KEPT / "2/full/ep0-ba3-rank0.pt"
@@ -114,6 +116,20 @@ def test_a_description_gives_only_plain_files_and_has_a_version(monkeypatch):
     monkeypatch.setattr(description, "VERSION", 0)
     with raises("newer-format"):
         Description.unpacked(packed)
+
+
+def test_a_stored_config_names_no_kernel_and_no_later_layout():
+    saved = json.loads(config_of("llama").to_json_string())
+
+    def skeleton(**keys):
+        return build_skeleton(Description({"config.json": json.dumps(saved | keys).encode()}))
+
+    kernels = dict.fromkeys(("_attn_implementation_internal", "_experts_implementation_internal"), "some/kernel")
+    assert "some/kernel" not in vars(skeleton(**kernels).config).values()
+    with raises("export-model-unknown", naming="99.0"):
+        skeleton(transformers_version="99.0")
+    with raises("export-model-unknown", naming="unheard_of"):
+        skeleton(model_type="unheard_of")
 
 
 REMOTE_CODE = """
@@ -226,7 +242,7 @@ def test_an_interrupt_at_any_step_keeps_the_old_export(monkeypatch):
             for name in names:
                 put(name, lambda path: path.write_text(text))
 
-    write("old", ["config.json", "model-00001-of-00001.safetensors", "tokenizer.json"])
+    write("old", ["config.json", "model-00001-of-00001.safetensors", "chat_template.jinja"])
     Path("out/README.md").write_text("mine")
     old, rename, renames = contents("out"), Path.rename, []
 
