@@ -18,7 +18,7 @@ from composer_ext.errors import ComposerExtError, warn
 from composer_ext.optim.adam_mini_options import AdamMiniOptions
 from composer_ext.optim.block_means import BlockMeans, moment_dtype, sharding_of, zero_second_moment
 from composer_ext.optim.elementwise import run_closure
-from composer_ext.optim.migration import by_row
+from composer_ext.optim.migration import by_row, require_known_version
 from composer_ext.optim.partition import UNPLACED, Placed, partition_model, partition_table, without_indices
 from composer_ext.optim.update import Operands, update
 
@@ -206,10 +206,4 @@ def _check_version(version: int | None) -> None:
             "Resume with the optimizer that saved it, or load the weights only.",
             id="adam-mini-other-state",
         )
-    if version > STATE_VERSION:
-        raise ComposerExtError(
-            "This AdamMini state was saved by a newer composer-ext.",
-            f"Its format has version {version}, and this release reads up to {STATE_VERSION}.",
-            "Upgrade composer-ext, or load the weights only.",
-            id="newer-format",
-        )
+    require_known_version("AdamMini", version, STATE_VERSION)

@@ -1,4 +1,4 @@
-"""Adam-mini's state from the first release, which kept a second moment for each element of experts and routers."""
+"""Optimizer state from other releases. In the first, Adam-mini kept a second moment for each element of an expert."""
 
 from typing import Any
 
@@ -7,8 +7,19 @@ from torch import Tensor
 from torch.distributed.checkpoint import Metadata
 
 from composer_ext.core.dtensors import local
+from composer_ext.errors import ComposerExtError
 from composer_ext.optim.block_means import zero_second_moment
 from composer_ext.optim.blocks import Blocks
+
+
+def require_known_version(optimizer: str, saved: int, newest: int) -> None:
+    if saved > newest:
+        raise ComposerExtError(
+            f"This {optimizer} state was saved by a newer composer-ext.",
+            f"Its format has version {saved}, and this release reads up to {newest}.",
+            "Upgrade composer-ext, or load the weights only.",
+            id="newer-format",
+        )
 
 
 def by_row(moment: Tensor, parameter: Tensor, blocks: Blocks) -> Tensor:

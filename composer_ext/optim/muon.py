@@ -21,9 +21,11 @@ from composer_ext.errors import ComposerExtError
 from composer_ext.optim.block_means import sharding_of
 from composer_ext.optim.elementwise import adamw_state, run_closure, step_adamw, with_gradients
 from composer_ext.optim.expert_layout import mixture_blocks
+from composer_ext.optim.migration import require_known_version
 from composer_ext.optim.options import FIRST_TORCH_WITH_MUON
 from composer_ext.optim.partition import output_axis
 
+STATE_VERSION = 1
 # Liu et al. (arXiv 2502.16982) scale the update to AdamW's usual size, so that one learning rate serves both.
 _ADAMW_RMS = 0.2
 
@@ -48,8 +50,14 @@ class Muon(Optimizer):
                 "Set optimizer.name=adamw, or install a newer torch: see docs/install.md.",
                 id="muon-missing",
             )
-        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
-        super().__init__(params, defaults | {"betas": betas, "eps": eps, "use_muon": False})
+        defaults: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
+        defaults |= {"betas": betas, "eps": eps, "use_muon": False, "muon_version": STATE_VERSION}
+        super().__init__(params, defaults)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for group in state_dict["param_groups"]:
+            require_known_version("Muon", group.get("muon_version", STATE_VERSION), STATE_VERSION)
+        super().load_state_dict(state_dict)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]

@@ -1,10 +1,14 @@
 """Small models and a training loop for the optimizer's tests."""
 
+from pathlib import Path
+
 import torch
 from torch import nn
 from torch.nn import functional
 
 VOCABULARY = 37
+# Optimizer state as releases stored it. Never write these files again.
+KEPT = Path(__file__).with_name("kept")
 
 
 class Attention(nn.Module):

@@ -1,6 +1,5 @@
 """Adam-mini's blocks for experts, routers and LoRA."""
 
-import copy
 import warnings
 
 import pytest
@@ -8,7 +7,7 @@ import torch
 
 from composer_ext import AdamMini
 from composer_ext.optim.partition import UNPLACED, partition_model
-from tests.optim.models import hugging_face, logits, train, with_experts
+from tests.optim.models import KEPT, hugging_face, logits, train, with_experts
 
 
 @pytest.mark.parametrize("form", ["stacked", "transposed"])
@@ -21,16 +20,13 @@ def test_stacked_experts_take_the_steps_of_a_list_of_linear_layers(form):
     torch.testing.assert_close(*map(logits, models), rtol=0, atol=1e-5)
 
 
-def test_a_second_moment_for_each_element_of_an_expert_still_loads():
-    """The first release updated these as plain Adam does. The mean of its moments is the row's own."""
-    old, new = with_experts("transposed"), with_experts("transposed")
-    by_element = AdamMini(old, lr=0, partition={"experts.*": "element", "router": "element"})
-    by_row = AdamMini(new, lr=0)
-    train(old, by_element, range(3))
-    train(new, by_row, range(3))
-    resumed = AdamMini(old)
-    resumed.load_state_dict(copy.deepcopy(by_element.state_dict()))
-    torch.testing.assert_close(resumed.state_dict()["state"], by_row.state_dict()["state"])
+def test_the_first_releases_moment_for_each_element_of_an_expert_loads_as_the_rows_own():
+    """That release wrote the file after the same three steps."""
+    model = with_experts("transposed")
+    unbroken, resumed = AdamMini(model, lr=0), AdamMini(model)
+    train(model, unbroken, range(3))
+    resumed.load_state_dict(torch.load(KEPT / "adam-mini-1-experts.pt"))
+    torch.testing.assert_close(resumed.state_dict()["state"], unbroken.state_dict()["state"])
 
 
 def counts(model):

@@ -8,7 +8,7 @@ from composer_ext.optim.options import OptimizerConfig
 from composer_ext.parallel.mesh import build_mesh
 from composer_ext.parallel.shard import shard
 from tests.expect import raises
-from tests.optim.models import Decoder, backward, distance, logits, train, with_experts
+from tests.optim.models import KEPT, Decoder, backward, distance, logits, train, with_experts
 from tests.parallel import jobs
 from tests.ranks import run_ranks
 
@@ -65,6 +65,19 @@ def test_groups_keep_their_settings_and_routers_go_to_adamw():
     groups = muon(model, param_groups=[{"param_str_match": "ffn", "lr": 0.5}]).param_groups
     assert [(group["use_muon"], group["lr"]) for group in groups] == [(1, 0.01), (0, 0.01), (1, 0.5), (0, 0.5)]
     assert [names[weight] for weight in groups[3]["params"]] == [f"blocks.{i}.ffn.router.weight" for i in (0, 1)]
+
+
+@needs_muon
+def test_stored_state_loads_unless_it_is_newer():
+    """The file was written after the same two steps."""
+    model, stored = Decoder(), torch.load(KEPT / "muon-1.pt")
+    unbroken, resumed = muon(model, lr=1e-12), muon(model)
+    train(model, unbroken, range(2))
+    resumed.load_state_dict(stored)
+    torch.testing.assert_close(resumed.state_dict()["state"], unbroken.state_dict()["state"])
+    stored["param_groups"][0]["muon_version"] = 2
+    with raises("newer-format"):
+        resumed.load_state_dict(stored)
 
 
 def gap_from_one_process(build):
