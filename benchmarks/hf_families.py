@@ -1,4 +1,6 @@
-"""The start-up comparison on transformers' causal language models, each at its default sizes.
+"""The start-up comparison on transformers' causal language models, each with its default config.
+
+Some of those configs don't run at any size, and encoders such as BERT are not causal by default.
 
 python benchmarks/hf_families.py [FAMILY ...]
 """
@@ -10,7 +12,7 @@ import warnings
 from collections import defaultdict
 from tempfile import TemporaryDirectory
 
-from transformers import AutoConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from composer_ext.errors import ComposerExtWarning, first_line
@@ -30,6 +32,7 @@ def outcome(family: str) -> tuple[str, float]:
         config.save_pretrained(folder)
         settings = HFConfig(pretrained_model_name_or_path=folder, pretrained=False)
         config = load_config(settings)
+    _ = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]  # Imports the family's code, as any run must.
     start = time.process_time()
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always", ComposerExtWarning)
@@ -46,7 +49,7 @@ def main() -> None:
         try:
             text, seconds[family] = outcome(family)
         except Exception as error:
-            text = f"stops: {getattr(error, 'id', '')} {getattr(error, 'cause', first_line(error))[-110:]}"
+            text = f"stops: {getattr(error, 'id', None) or first_line(error)[:100]}"
         families[text].append(family)
     for text, names in sorted(families.items()):
         print(f"{len(names):3} {text}: {' '.join(names)}")

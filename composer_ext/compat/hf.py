@@ -21,6 +21,11 @@ def key_in_file(config: Any, saved: Mapping[str, Any], key: str) -> str:
     return config.attribute_map.get(key, key)
 
 
+def whole_model_setting(config: Any, key: str) -> Any:
+    """None where there is none. transformers 5 refuses to read a setting that some layers override, as in Gemma 4."""
+    return vars(config)[key] if key in vars(config) else getattr(config, key, None)
+
+
 def attention_in_use(config: Any) -> str:
     """transformers has no public name for the implementation that it settled on."""
     return config._attn_implementation

@@ -47,6 +47,13 @@ def to_file_layout(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return model._fix_state_dict_keys_on_save({key_of(name): tensor for name, tensor in tensors.items()})
 
 
+def expected_leftovers(model: Any) -> re.Pattern[str]:
+    """The keys of a file that transformers passes over without a word, such as buffers that it once saved."""
+    patterns = [r"rotary_emb\.inv_freq$", r"position_ids$", *(model._keys_to_ignore_on_load_unexpected or ())]
+    buffers = (name.removeprefix(f"{model.base_model_prefix}.") for name, _ in model.named_buffers())
+    return re.compile("|".join([*patterns, *(f"{re.escape(name)}$" for name in buffers)]))
+
+
 def _converted(model: Any, readers: Mapping[str, Reader]) -> dict[str, Stored]:
     loading = import_module("transformers.core_model_loading")
     rules = import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM
+from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig, AutoModelForCausalLM
 
 from composer_ext.compat import hf, hf_files
 from tests.train.models.small_hf import config_of
@@ -13,6 +13,12 @@ def test_the_type_and_the_attention_of_a_new_model():
     config = config_of("llama", torch_dtype="bfloat16")
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", **hf.IN_FP32)
     assert (model.dtype, hf.attention_in_use(model.config)) == (torch.float32, "eager")
+
+
+@pytest.mark.skipif(not hf.IS_5, reason="Only transformers 5 has settings for single layers.")
+def test_a_setting_that_some_layers_override():
+    config = AutoConfig.for_model("gemma4_text", head_dim=32)
+    assert (hf.whole_model_setting(config, "head_dim"), hf.whole_model_setting(config, "other")) == (32, None)
 
 
 def test_a_mask_function_is_told_the_queries():

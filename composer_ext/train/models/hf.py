@@ -88,7 +88,7 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
             loss += f", plus {weight:g} × the routers' auxiliary loss"
         rows = {"attention": self._attention.describe(self.model), "loss": loss}
         if self.lora:
-            rows["LoRA"] = self.lora.describe(self.model)
+            rows["adapters"] = self.lora.describe(self.model)
         return rows
 
     def initial_tensors(self, seed: int) -> Iterator[tuple[str, Tensor]]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from composer_ext.compat.hf_files import Reader, Stored, from_file_layout, to_file_layout
+from composer_ext.compat.hf_files import Reader, Stored, expected_leftovers, from_file_layout, to_file_layout
 
 
 class HFAdapter:
@@ -56,6 +56,12 @@ class HFAdapter:
             if name not in found or len(absent) < len(keys):
                 lacking += absent
         return list(dict.fromkeys(lacking))
+
+    def unused(self, readers: Mapping[str, Reader]) -> list[str]:
+        """The keys of these files that the model has no place for."""
+        used = {key for copies in self.copies_in_files(readers).values() for stored in copies for key in stored.keys}
+        expected = expected_leftovers(self._model)
+        return [key for key in readers if key not in used and not expected.search(key)]
 
     def _bare(self, name: str) -> str:
         return name.removeprefix(self._prefix)

@@ -46,9 +46,9 @@ def choose_path(settings: HFConfig, config: PretrainedConfig) -> Path:
         path = None if isinstance(oracle, str) else _choose(oracle, settings, config, attention)
     if path is None:
         warn(
-            f"The loss of this {config.model_type} model can't be compared with its own, because no miniature of it "
-            f"runs on a CPU ({oracle}). The run trains on the next-token loss of all its logits, and on no other "
-            "term but a router's.",
+            f"The loss and attention of this {config.model_type} model can't be compared with its eager code, because "
+            f"no miniature of it runs on a CPU ({oracle}). The run trains on the next-token loss of all its logits, "
+            "and on no other term but a router's.",
             id="loss-not-compared",
         )
         weights = _numbers(config, r"aux_loss_coef|moe_loss_weight")
@@ -139,7 +139,7 @@ def _plain_plan(oracle: _Oracle, config: PretrainedConfig) -> tuple[LossPlan, fl
     """How to get what the model's own loss adds to the cross-entropy, and the loss that must result."""
     own, ids = oracle.own_loss(oracle.ids), oracle.ids
     if isinstance(oracle.auxiliary, Tensor):
-        for weight in _numbers(config, r"aux|loss"):
+        for weight in sorted(_numbers(config, r"aux|loss"), reverse=True):
             if _same(own, oracle.next_token_loss + weight * float(oracle.auxiliary)):
                 return LossPlan(auxiliary_weight=weight), own
     # Some models, such as BART, expect labels that are shifted already.

@@ -34,7 +34,7 @@ def load_config(settings: HFConfig) -> PretrainedConfig:
     except Exception as error:  # Each release has its own exceptions for a wrong setting.
         raise _not_loaded(source, error) from None
     for part in (config, config.get_text_config()):
-        part.use_cache = False
+        part.use_cache = settings.config_overrides.get("use_cache", False)
         for key in _QUANTIZATION:
             if settings.pretrained and getattr(part, key, None):
                 raise quantized(source, f"Its config has a `{key}`.")

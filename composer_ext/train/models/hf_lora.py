@@ -40,7 +40,9 @@ class Lora:
         keys = self.settings.model_dump(exclude={"inference_mode", "use_dora"})
         names = [name for name, _ in model.named_modules()]
         try:
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+                # That is about weights stored by torchao's quantizers, which we don't use.
+                warnings.filterwarnings("ignore", "Found an incompatible version of torchao")
                 inject_adapter_in_model(LoraConfig(**keys, base_model_name_or_path=self._base), model, ADAPTER)
         except (ValueError, TypeError) as error:
             cause = str(error)[:600]
@@ -62,7 +64,9 @@ class Lora:
     def describe(self, model: nn.Module) -> str:
         trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         total = sum(parameter.numel() for parameter in model.parameters())
-        return f"rank {self.settings.r} on {len(_adapted(model))} layers; {trained:,} of {total:,} parameters train"
+        return (
+            f"LoRA of rank {self.settings.r} on {len(_adapted(model))} layers; {trained:,} of {total:,} weights train"
+        )
 
     def for_any_size(self, model: nn.Module) -> dict[str, Any]:
         """A `peft_config` for new adapters on the same kinds of layer, which names no block."""

@@ -79,8 +79,12 @@ def pretrained_tensors(construct: Callable[[], Any], settings: HFConfig) -> Iter
     skeleton = without_weights(construct)
     adapter, readers = HFAdapter(skeleton), dict(_readers(settings))
     if lacking := adapter.lacking(readers):
-        more = f" and {len(lacking) - 1:,} more" if len(lacking) > 1 else ""
-        raise _mismatch(settings, f"They lack `{lacking[0]}`{more}.")
+        raise _mismatch(settings, f"They lack {_some(lacking)}.")
+    if unused := adapter.unused(readers):
+        warn(
+            f"The model has no place for {_some(unused)} in the files of `{settings.pretrained_model_name_or_path}`.",
+            id="weights-unused",
+        )
     stored = adapter.from_files(readers)
     vocabulary = (skeleton.get_input_embeddings(), skeleton.get_output_embeddings())
     growable = {id(parameter) for layer in vocabulary for parameter in layer.parameters()}
@@ -170,6 +174,10 @@ def _weight_files(settings: HFConfig) -> list[str]:
         "Check the name or folder, or set model.pretrained=false to start from random weights.",
         id="weights-missing",
     )
+
+
+def _some(keys: list[str]) -> str:
+    return f"`{keys[0]}` and {len(keys) - 1:,} more" if len(keys) > 1 else f"`{keys[0]}`"
 
 
 def _mismatch(settings: HFConfig, cause: str) -> ComposerExtError:

@@ -93,6 +93,15 @@ def test_a_stored_head_under_a_config_that_ties_it(tmp_path, recwarn):
     assert not [it for it in recwarn if "tied-head" in str(it.message)]
 
 
+def test_stored_weights_that_the_model_has_no_place_for_are_reported(tmp_path):
+    AutoModelForCausalLM.from_config(config_of("llama")).save_pretrained(tmp_path)
+    path, layer = tmp_path / "model.safetensors", "model.layers.0.self_attn"
+    more = {f"{layer}.q_proj.bias": torch.ones(32), f"{layer}.rotary_emb.inv_freq": torch.ones(8)}
+    save_file({key: value.clone() for key, value in load_file(path).items()} | more, path, {"format": "pt"})
+    with warns("weights-unused", f"`{layer}.q_proj.bias` in"):
+        build(tmp_path)
+
+
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8], ids=str)
 def test_quantized_weights_are_refused_with_or_without_a_word_in_the_config(tmp_path, dtype):
     AutoModelForCausalLM.from_config(config_of("llama")).save_pretrained(tmp_path)
