@@ -27,8 +27,8 @@ from composer_ext.train.config.run import RunConfig
 from composer_ext.train.data.tokenizer import build_tokenizer
 
 _BATCHES, _BATCH_SIZE, _LENGTH = 2, 2, 64
-# What writes elsewhere, calls a service, or needs the full-size model.
-_LEFT_OUT = ("loggers", "profiler", "load_path", "only_hf_checkpoint")
+# What writes elsewhere, calls a service, or needs the full-size model or several ranks.
+_LEFT_OUT = ("loggers", "profiler", "load_path", "cp_config", "only_hf_checkpoint")
 _CALLBACKS_LEFT_OUT = ("environment_check", "hf_checkpointer", "load_checkpoint", "memory_snapshot", "oom_observer")
 
 

@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from composer_ext.errors import ComposerExtError
 
-Job, Result = TypeVar("Job"), TypeVar("Result")
+Job = TypeVar("Job")
+Result = TypeVar("Result")
 # So few jobs are done before the processes would have started.
 _FEW_JOBS = 4
 

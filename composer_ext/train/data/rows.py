@@ -250,9 +250,10 @@ def _not_json(path: Path, line: int, cause: str) -> ComposerExtError:
 
 @contextmanager
 def _explained(path: Path, *more: type[Exception]) -> Iterator[None]:
+    expected: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error, *more)
     try:
         yield
-    except (OSError, EOFError, zlib.error, *more) as error:
+    except expected as error:
         cause = f"{getattr(error, 'strerror', None) or first_line(error).rstrip('.')}."
         raise ComposerExtError(
             f"{path} can't be read.", cause, "Mend or remove the file.", id="data-unreadable"

@@ -171,7 +171,7 @@ class Shards:
         if not (folder / MDS_INDEX).exists():
             record.write_text(digest(self.name))
 
-    def stream(self, **weight: float | None) -> Any:
+    def stream(self, **weight: Any) -> Any:
         """Streaming's own object. It is made for each use, since a cloud client does not survive a worker's fork."""
         from streaming import Stream
 

@@ -38,7 +38,8 @@ class StreamedSamples(IterableDataset):
         self.sources, self._vocab_size = [_require_mds(source) for source in sources], vocab_size
         keys = {*STREAMING_KEYS, "epoch_size", "cache_limit", "shuffle", "sampling_method", "batching_method"}
         keys |= {"shuffle_block_size"} & settings.model_fields_set  # Streaming's default depends on the nodes.
-        keywords = dict(sorted(settings.model_dump(include=keys, exclude_none=True).items())) | {"shuffle_seed": seed}
+        keywords: dict[str, Any] = dict(sorted(settings.model_dump(include=keys, exclude_none=True).items()))
+        keywords["shuffle_seed"] = seed
         weights = [stream.model_dump(include={"proportion", "repeat", "choose"}) for stream in settings.sources]
         ordering = {key: value for key, value in keywords.items() if key not in _FETCHING_KEYS}
         self.identity = digest([[source.identity for source in sources], weights, ordering])
@@ -50,7 +51,7 @@ class StreamedSamples(IterableDataset):
         keywords.setdefault("num_canonical_nodes", nodes * (64 if settings.shuffle_algo in ("py1s", "py2s") else 1))
         streams = [source.shards.stream(**weight) for source, weight in zip(self.sources, weights, strict=True)]
         try:
-            self._rows = RankStreamingDataset(streams=streams, batch_size=batch_size, **keywords)
+            self._rows: Any = RankStreamingDataset(streams=streams, batch_size=batch_size, **keywords)
         except (ValueError, TypeError, RuntimeError, OSError) as error:
             raise ComposerExtError(
                 "mosaicml-streaming can't set up the dataset.",
