@@ -44,7 +44,7 @@ class FP8Monitor(Callback):
         self._algorithm = next((item for item in state.algorithms if isinstance(item, FP8Checkpointing)), None)
         if self._algorithm is None:
             warn(
-                "fp8_monitor has no FP8 layer to watch without fp8_ckpt. It watches memory and the loss only.",
+                "fp8_monitor can watch FP8 layers and experts only with fp8_ckpt. It watches memory and the loss only.",
                 id="monitor-without-fp8",
             )
         elif self._guard.skips and self._algorithm.options.fp8.all_gather:

@@ -51,7 +51,7 @@ def _repeated(model: nn.Module) -> set[nn.Module]:
                 groups[type(child)].update(children)  # A list may mix kinds of block.
             elif sum(type(other) is type(child) for other in children) > 1:
                 groups[type(child)].add(child)
-    # Two models side by side, as a policy and its reference are, are no blocks.
+    # Two models side by side, as a policy and its reference are, are not blocks.
     within_models = [group for group in groups.values() if not all(map(_has_embedding, group))]
     if not groups:
         raise ComposerExtError(

@@ -46,9 +46,10 @@ def find_mixtures(model: nn.Module, blocks: Mapping[str, nn.Module] | None = Non
     mixtures: dict[str, Mixture] = {}
     for block_name, block in blocks.items():
         modules = dict(block.named_modules(prefix=block_name))
-        for name, module in modules.items():
-            if not (count := _count_experts(module)):
-                continue
+        counts = {name: count for name, module in modules.items() if (count := _count_experts(module))}
+        # Shared experts may be stacked too, beside the routed ones. They are fewer.
+        for name, count in sorted(counts.items(), key=lambda item: -item[1]):
+            module = modules[name]
             for parent, routers in _neighbours(name, block_name, modules):
                 if routers := {key: other for key, other in routers.items() if _scores(other, count)}:
                     # An attention or a shared expert may have a width that equals the count, but is larger.
@@ -56,7 +57,8 @@ def find_mixtures(model: nn.Module, blocks: Mapping[str, nn.Module] | None = Non
                     router = routers[router_name]
                     top_k = _stated_top_k([modules[parent], *router.modules(), module, model])
                     mixture = Mixture(modules[parent], router_name, router, {}, count, top_k)
-                    mixtures.setdefault(parent, mixture).experts[name] = module
+                    if mixtures.setdefault(parent, mixture).count == count:
+                        mixtures[parent].experts[name] = module
                     break
     return mixtures
 

@@ -7,15 +7,16 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
-from composer_ext.core.experts import find_mixtures, is_list
+from composer_ext.compat.hf import IS_5
 from composer_ext.core.transform import transform
 from composer_ext.errors import ComposerExtWarning
 from tests.expect import raises, warns
 from tests.mixtures import FAMILIES, gradients, mixture, token_ids, worst_gap
 from tests.tiny import QUICK_COMPILE, algorithm, assert_identical
 
-IN_LISTS = is_list(mixture("mixtral").get_submodule(next(iter(find_mixtures(mixture("mixtral"))))).experts)
+IN_LISTS = not IS_5
 only_lists = pytest.mark.skipif(not IN_LISTS, reason="this transformers stacks its experts")
 only_stacks = pytest.mark.skipif(IN_LISTS, reason="this transformers keeps its experts in lists")
 
@@ -98,13 +99,43 @@ def test_a_recompute_routes_as_its_forward_did(family, reentrant):
     assert len(routed) >= 3 and torch.equal(routed[0], routed[2])
 
 
-@pytest.mark.parametrize("settings", [{"targets": "all"}, {"targets": "all", "reentrant": True}], ids=str)
-def test_blocks_compile_into_one_graph_with_the_auxiliary_loss(settings):
-    applied = prepared(mixture("qwen3_moe"), "emulated", compile=QUICK_COMPILE | {"fullgraph": True}, **settings)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"targets": "all"},
+        *(pytest.param(it, marks=pytest.mark.slow) for it in ({"targets": "all", "reentrant": True}, {})),
+    ],
+    ids=str,
+)
+def test_blocks_compile_into_one_graph_that_saves_the_choices_and_no_copy_of_the_experts(settings):
+    def build(**more):
+        return prepared(mixture("qwen3_moe", experts=5, top_k=3), "emulated", fp8={"exclude": ["self_attn"]}, **more)
+
+    applied, saved = build(compile=QUICK_COMPILE | {"fullgraph": True}, **settings), []
+    in_blocks = []
+    applied.model.model.norm.register_forward_pre_hook(lambda *_: in_blocks.extend(saved))
     applied.guard.arm()
-    with warnings.catch_warnings(action="error", category=ComposerExtWarning):
+    with (
+        warnings.catch_warnings(action="error", category=ComposerExtWarning),
+        torch.autograd.graph.saved_tensors_hooks(lambda it: saved.append(it) or it, lambda it: it),
+    ):
         actual = gradients(applied.model)
-    assert worst_gap(actual, gradients(prepared(mixture("qwen3_moe"), "emulated").model)) < 1e-4
+    assert worst_gap(actual, gradients(build().model)) < 1e-4  # The auxiliary loss is part of it.
+    weights = {weight.untyped_storage().data_ptr() for weight in applied.model.parameters()}
+    saved = [it for it in saved if it.untyped_storage().data_ptr() not in weights]
+    assert not [it.shape for it in saved if it.dim() == 3 and len(it) in (5, 10) and it.numel() >= 5 * 32 * 64]
+    if settings == {"targets": "all"}:
+        assert [tuple(it.shape) for it in in_blocks if it.dtype == torch.int64].count((32, 3)) == 2
+        assert not [it for it in saved if it.dim() == 2 and len(it) == (96 // 16 + 5) * 16]  # The groups' rows.
+
+
+def test_frozen_experts_pass_the_same_gradients_on():
+    trained, frozen = (prepared(mixture("mixtral"), "emulated") for _ in range(2))
+    for found in frozen.mixtures.values():
+        for parameter in found.parameters():
+            parameter.requires_grad_(False)
+    expected = {name: it * (".experts." not in name) for name, it in gradients(trained.model).items()}
+    assert_identical(gradients(frozen.model), expected)
 
 
 def test_excluded_experts_are_grouped_without_fp8():
@@ -124,10 +155,14 @@ def test_experts_that_are_partly_excluded_or_hooked_keep_the_models_loop():
 
 
 @only_lists
-def test_a_later_hook_on_an_expert_is_reported():
+def test_a_later_hook_or_fsdp_unit_on_an_expert_is_reported():
     applied = prepared(mixture("mixtral"))
     next(iter(applied.mixtures.values())).module.experts[0].register_forward_hook(lambda *_: None)
     with warns("expert-hooks-skipped"):
+        applied.verify()
+    expert = next(iter(applied.mixtures.values())).module.experts[1]
+    expert.__class__ = type("Sharded", (FSDPModule, type(expert)), {})  # As `fully_shard` marks it.
+    with raises("experts-as-units"):
         applied.verify()
 
 

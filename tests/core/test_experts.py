@@ -41,3 +41,16 @@ def test_blocks_beside_a_head_with_as_many_classes_are_no_mixture():
     assert not find_mixtures(model)
     assert active_parameters(model) == size(model)
     assert active_parameters(nn.Linear(4, 4)) == 20
+
+
+def test_stacked_shared_experts_are_not_routed_ones():
+    def layer():
+        module = nn.Module()
+        module.shared, module.routed = (nn.ParameterList([torch.empty(count, 8, 8)]) for count in (2, 6))
+        module.router = nn.Linear(8, 2 + 6)
+        module.router.top_k = 3
+        return module
+
+    model = nn.ModuleList([layer(), layer()])
+    assert [list(found.experts) for found in find_mixtures(model).values()] == [["0.routed"], ["1.routed"]]
+    assert active_parameters(model) == size(model) - 2 * 3 * 64

@@ -1,5 +1,7 @@
 """Grouped experts on two ranks, through the train script."""
 
+import pytest
+
 from composer_ext import FP8Monitor
 from tests.mixtures import config_of
 from tests.parallel.jobs import gap, on_ranks, settings, train
@@ -9,6 +11,7 @@ def watched(yaml):
     return train(yaml, [FP8Monitor(interval="1ba")])
 
 
+@pytest.mark.slow
 def test_sharded_they_equal_ddp_and_checkpoint_exactly_across_a_toggle(tmp_path):
     config_of("qwen3_moe", experts=5, vocab_size=257).save_pretrained(tmp_path)
     model = {"name": "hf_causal_lm", "pretrained_model_name_or_path": str(tmp_path), "pretrained": False}

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from composer_ext.compat.te import GROUPS_WITH_CURRENT_SCALES
+from composer_ext.core.grouped.observer import ExpertObserver
 from tests.mixtures import AVAILABLE, FAMILIES, gradients, mixture, worst_gap
 from tests.te.conftest import EVERY_RECIPE
 from tests.te.fusing import prepared
 from tests.te_harness import CALLS
-from tests.tiny import assert_identical
+from tests.tiny import QUICK_COMPILE, assert_identical
 
 grouped = pytest.mark.skipif(not GROUPS_WITH_CURRENT_SCALES, reason="this TE groups only with the delayed recipe")
 WIDE = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
@@ -51,3 +52,26 @@ def test_with_fp8_off_the_loss_and_gradients_are_transformers(family):
     applied.switch.on = False
     torch.testing.assert_close(step(applied), gradients(mixture(family)), rtol=1e-4, atol=1e-6)
     assert not CALLS["fp8_gemm"]
+
+
+@grouped
+@pytest.mark.slow
+def test_blocks_compile_around_the_grouped_matmuls():
+    expected = step(prepared(mixture("qwen3_moe"), targets="none"))
+    for reentrant in (False, True):
+        applied = prepared(mixture("qwen3_moe"), compile=QUICK_COMPILE, reentrant=reentrant)
+        applied.guard.arm()
+        assert worst_gap(step(applied), expected) < 1e-4 and not applied.guard.mismatches("cpu").any()
+
+
+@grouped
+def test_the_monitor_counts_under_each_experts_own_scale():
+    applied = prepared(mixture("qwen3_moe", num_hidden_layers=1), targets="none")
+    experts = applied.model.model.layers[0].mlp.experts
+    # One expert's hidden values are a million times the others', which one scale for all would flush.
+    for parameter in [*experts.parameters()][:1]:
+        (parameter.data[0] if parameter.dim() == 3 else parameter.data).mul_(1e6)
+    observer = ExpertObserver(applied.mixtures, applied.experts, True, torch.device("cpu"))
+    step(applied)
+    flushed, _, total = observer.lost["model.layers.0.mlp.experts.down"][0]
+    assert total == 32 * 2 * 64 and flushed / total < 0.25

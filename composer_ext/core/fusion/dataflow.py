@@ -16,7 +16,7 @@ from composer_ext.core.fusion.replica import sample_arguments
 from composer_ext.core.fusion.settings import settings_of
 from composer_ext.core.recompute.tensors import take_tensors
 
-# They take a tensor's values out of torch.
+# These functions take a tensor's values out of torch.
 _READS_OUT = ("item", "tolist", "numpy", "__bool__", "__float__", "__int__")
 
 

@@ -152,7 +152,7 @@ class Fusions:
         return not group.unfused_because
 
     def _unfuse(self, group: Group, reason: str) -> None:
-        """For good, so that a hook that comes and goes can't change the numerics to and fro."""
+        """This is permanent, so that a hook that comes and goes can't change the numerics to and fro."""
         if not group.unfused_because:
             group.unfused_because = reason
             group.kernel.retire()

@@ -48,7 +48,9 @@ class _Multiply(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, product: Product, rows: Tensor, ends: Tensor, *weights: Tensor) -> Tensor:
         ctx.product = product
-        ctx.save_for_backward(rows, ends, *weights)
+        # Frozen experts need no input for backward. The compiler finds that out by itself.
+        learns = torch.compiler.is_compiling() or any(ctx.needs_input_grad[3:])
+        ctx.save_for_backward(rows if learns else None, ends, *weights)
         return product(rows, _operand(weights, ends, rows), ends)
 
     @staticmethod

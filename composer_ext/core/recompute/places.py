@@ -24,7 +24,7 @@ Content = dict[Any, Any]
 _BOOKKEEPERS = ("transformer_engine.", "composer_ext.core.", "composer_ext.planner.")
 # Their objects and globals are no state of the model's. Some, such as loggers, are shared with other threads.
 _LIBRARIES = {"torch", "torchao", "transformer_engine", "composer", "composer_ext", *sys.stdlib_module_names}
-# Not their other subclasses, which may not give back what was put in: transformers' table of activations does not.
+# Other subclasses may not give back what was put in, as transformers' table of activations does not.
 _CONTAINERS = {dict, OrderedDict, defaultdict, Counter, list, deque, set}
 _CONSTANTS = {bool, int, float, str, type(None)}
 # A longer container is put back as a whole, but not searched.

@@ -35,7 +35,7 @@ def run_reentrant(call: Call, checkpoint: Checkpoint) -> Any:
     counts = [_USES if tensor.requires_grad else 1 for tensor in tensors]
     positions = {id(tensor): index for index, tensor in enumerate(tensors)}
     home_positions = {home: positions[id(parameter)] for home, parameter in homes.items()}
-    # For each output, the input that it merely is, if any; whether it needs a gradient; whether it got one.
+    # For each output: which input it passes through, if any, whether it needs a gradient, and if it got one.
     echoes: list[int | None] = []
     differentiable: list[bool] = []
     used: list[bool] = []

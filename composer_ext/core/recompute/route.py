@@ -98,7 +98,7 @@ class Router:
 
 
 class Route:
-    """The way through for all modules of one kind, which therefore share their compiled graphs."""
+    """Runs all modules of one kind through the checkpoint and the compiler, so that they share compiled graphs."""
 
     def __init__(
         self, router: Router, forward: Callable[..., Any], part: str, keep: Keep | None, has_inner_regions: bool
