@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig
 from transformers.masking_utils import sdpa_mask
 
-from composer_ext.compat.hf import attention_in_use, queries_of_mask
+from composer_ext.compat.hf import attention_in_use, queries_of_mask, whole_model_setting
 from composer_ext.core.autocast import compute_dtype
 from composer_ext.errors import ComposerExtError
 from composer_ext.parallel.sequence_split import SequenceSplit
@@ -44,8 +44,8 @@ def hf_needs(config: PretrainedConfig) -> Needs:
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
     return Needs(
         heads,
-        getattr(config, "num_key_value_heads", None) or heads,
-        heads and (getattr(config, "head_dim", None) or config.hidden_size // heads),
+        whole_model_setting(config, "num_key_value_heads") or heads,
+        heads and (whole_model_setting(config, "head_dim") or config.hidden_size // heads),
         window=bool(getattr(config, "sliding_window", None)) and "sliding_attention" in kinds,
         softcap=bool(getattr(config, "attn_logit_softcapping", None)),
         dropout=bool(getattr(config, "attention_dropout", 0)),
@@ -56,7 +56,8 @@ class HFAttention:
     """Which attention a model has, and how a batch's documents and its split among ranks reach it."""
 
     def __init__(self, settings: HFConfig, config: PretrainedConfig) -> None:
-        self.needs, self._family = hf_needs(config.get_text_config()), config.model_type
+        self.needs: Needs = hf_needs(config.get_text_config())
+        self._family = config.model_type
         self._way: Way | None = None
         self._rotary: WholeRowRotary | None = None
         self._not_flash = ""
@@ -77,8 +78,10 @@ class HFAttention:
                 "Set model.attn_implementation=null.",
                 id="attention-unsupported",
             )
-        elif asked == "flash_attention_2" and (choice := prepare("flash", self.needs)).kernel != "FA2":
-            asked, self._not_flash = None, choice.reason
+        elif asked == "flash_attention_2":
+            flash: Choice = prepare("flash", self.needs)
+            if flash.kernel != "FA2":
+                asked, self._not_flash = None, flash.reason
         self.implementation = asked
         """The `attn_implementation` to build the model with."""
 
@@ -207,6 +210,7 @@ def _mask(choices: tuple[Choice, ...], **arguments: Any) -> AttentionInputs:
     else:
         never_skipped: dict[str, Any] = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         visible = sdpa_mask(**arguments | never_skipped)
+        assert visible is not None
         layout = AttentionInputs(bias=visible if rows.documents is None else visible & same_document(rows.documents))
     rows.masks.append(layout)
     return layout.on_rank(rows.split)
