@@ -5,10 +5,13 @@ schedulers gained `_is_initial`, for one. A full checkpoint needs none of this, 
 of it and keeps its defaults for the rest.
 """
 
-from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan
+from typing import Any
+
+from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan, Metadata
 
 from composer_ext.console import notice
 from composer_ext.errors import warn
+from composer_ext.optim.migration import expect_saved_moments
 
 KeyPath = tuple[str | int, ...]
 
@@ -36,6 +39,13 @@ class MigratingLoadPlanner(DefaultLoadPlanner):
     def __init__(self, strict_weights: bool) -> None:
         super().__init__(allow_partial_load=True)
         self._strict_weights = strict_weights
+
+    def set_up_planner(
+        self, state_dict: dict[str, Any], metadata: Metadata | None = None, is_coordinator: bool = False
+    ) -> None:
+        assert metadata is not None
+        expect_saved_moments(state_dict, metadata)
+        super().set_up_planner(state_dict, metadata, is_coordinator)
 
     def create_local_plan(self) -> LoadPlan:
         plan = super().create_local_plan()
