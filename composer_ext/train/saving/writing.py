@@ -28,7 +28,7 @@ def gather_state(
     """What this rank has of a checkpoint. Every rank calls this."""
     torch.cuda.empty_cache()  # NCCL allocates outside torch's cache.
     if weights_only:
-        gathered = {"state": weights_only_state(state)}
+        gathered: StateDict = {"state": weights_only_state(state)}
     else:
         gathered = {"state": state.state_dict(), "rng": reproducibility.get_rng_state()}
     if ignore_keys:

@@ -1,8 +1,10 @@
 """Saving and loading through the real train path."""
 
+import os
 import resource
 import shutil
 import threading
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
@@ -63,6 +65,11 @@ def resumed_late(folder, keys):
         train(saved(folder, 2, **keys), [late])
     [first] = folder.glob("*b*1*")
     return train(settings(load_path=str(first), **keys | {"save_in_background": False}))
+
+
+def with_no_network(yaml):
+    with patch.dict(os.environ, GLOO_SOCKET_IFNAME="no-such-interface"):
+        return train(yaml)
 
 
 class DiskFills(Callback):
@@ -132,6 +139,7 @@ def two_ranks(root, one_rank):
         "disk": (disk_fills, root / "disk", 1, {"fsdp_config": SHARDED}),
         "disk, in the background": (disk_fills, root / "later", 1, {"fsdp_config": SHARDED, **BACKGROUND}),
         "plain": settings(fsdp_config=SHARDED),
+        "no gloo": (with_no_network, saved(root / "no gloo", 1, fsdp_config=SHARDED, **BACKGROUND)),
     }
     return on_ranks(2, jobs)
 
@@ -144,6 +152,26 @@ def test_a_resumed_run_is_the_unbroken_run(two_ranks, name):
 @pytest.mark.parametrize("name", ["full", "sharded", "replicas"])
 def test_a_background_save_holds_the_state_of_its_own_batch(two_ranks, name):
     assert gap(two_ranks["background", name], two_ranks["unbroken", name]) == 0
+
+
+def test_background_saves_that_cannot_connect_say_so(two_ranks):
+    assert two_ranks["no gloo"].id == "gloo-unreachable"
+
+
+def test_a_failed_background_save_stops_the_run_before_the_next_save(tmp_path, monkeypatch):
+    class Batches(Callback):
+        def batch_end(self, state, logger):
+            self.done = int(state.timestamp.batch)
+            time.sleep(0.05 if self.done > 20 else 0)
+
+    def write(*_):
+        raise OSError("The disk has gone away.")
+
+    monkeypatch.setattr(Writers, "write", write)
+    small = {"global_train_batch_size": 2, "model": {"n_layers": 1}}
+    with raises("save-failed", naming="ep0-ba20"):
+        train(saved(tmp_path, 40, save_interval="20ba", **small, **BACKGROUND), [batches := Batches()])
+    assert batches.done < 40 and names(tmp_path) == []
 
 
 def test_sharded_checkpoints_take_the_name_given(two_ranks, root):
@@ -276,6 +304,12 @@ def test_loggers_that_store_files_get_the_checkpoint_and_its_link(tmp_path):
     trainer.close()
     name = "ep0-ba1-rank0.pt"
     assert Store.files == {name: (tmp_path / name).read_bytes(), "latest-rank0.pt.symlink": name.encode()}
+
+
+def test_composers_own_saver_can_be_made_to_save_now(tmp_path):
+    trainer = run(parse_config(saved(tmp_path, 1, only_composer_checkpoint=True, save_num_checkpoints_to_keep=0)))
+    [theirs] = (callback for callback in trainer.state.callbacks if type(callback) is callbacks.CheckpointSaver)
+    assert [*theirs.all_saved_checkpoints_to_timestamp] == [str(tmp_path / "ep0-ba0-rank0.pt")]
 
 
 def test_a_databricks_volume_is_left_to_composers_saver():
