@@ -11,7 +11,7 @@ import torch.distributed
 import torch.multiprocessing
 
 # Ranks fork from a server that has imported Composer once. `tests.conftest` comes first: it installs the TE harness.
-multiprocessing.set_forkserver_preload(["tests.conftest", "composer", "torch._dynamo", "torchao.float8"])
+multiprocessing.set_forkserver_preload(["tests.conftest", "composer_ext.train.run", "torch._dynamo", "torchao.float8"])
 
 
 def free_port():
