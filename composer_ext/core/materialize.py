@@ -1,4 +1,4 @@
-"""Give a model that was built on the meta device its first values, whether it is sharded or whole."""
+"""Give a model that was built on the meta device its initial values, whether it is sharded or whole."""
 
 from collections.abc import Iterable
 
@@ -23,7 +23,7 @@ def materialize(model: nn.Module, tensors: Iterable[tuple[str, Tensor]], device_
             local.copy_(whole[start : start + len(local)])
         else:
             target.copy_(whole)
-        del whole  # Or it would be held while the next is made.
+        del whole  # Otherwise it would be held while the next is made.
     if unfilled:
         raise ComposerExtError(
             "The model can't be built on the meta device.",

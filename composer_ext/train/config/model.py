@@ -121,7 +121,7 @@ class HFConfig(_AnyModel):
     pretrained_model_name_or_path: str
     """A model on the Hugging Face Hub, or a folder with its config.json."""
     pretrained: bool = True
-    """Load its weights. If false, they are drawn as the model's own code draws them."""
+    """Load its weights. If false, the model's own code initialises them at random."""
     config_overrides: Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})] = Field(
         default_factory=dict
     )

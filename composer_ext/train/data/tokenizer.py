@@ -108,7 +108,7 @@ def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
         if plain and tokenizer.gives_the_ids_of(plain):
             # transformers rewrites parts that decide no id. This keeps a token cache valid with and without it.
             tokenizer.identity = plain.identity
-        elif plain and not np.array_equal(*tokenizer.encode([_SAMPLE]), *plain.encode([_SAMPLE])):
+        elif plain and not np.array_equal(tokenizer.encode([_SAMPLE])[0], plain.encode([_SAMPLE])[0]):
             warn(
                 f"transformers' {type(tokenizer.pretrained).__name__} splits text otherwise than the tokenizer.json of "
                 f"`{config.name}`. The run follows transformers. To follow the file, use a copy whose "

@@ -107,7 +107,8 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
         """What Composer puts in a checkpoint. It would add peft's config only for a PeftModel."""
         metadata = super().get_metadata()
         if self.lora:
-            as_saved = json.dumps(self.model.peft_config[ADAPTER].to_dict(), default=sorted)
+            configs: Any = self.model.peft_config
+            as_saved = json.dumps(configs[ADAPTER].to_dict(), default=sorted)
             metadata["model"]["peft_config"] = {"file_extension": ".json", "content": json.loads(as_saved)}
         return metadata
 

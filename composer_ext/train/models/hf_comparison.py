@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import PretrainedConfig
 
-from composer_ext.errors import ComposerExtError, first_line, warn
+from composer_ext.errors import ComposerExtError, ComposerExtWarning, first_line, warn
 from composer_ext.parallel.sequence_split import SequenceSplit
 from composer_ext.train.config.model import HFConfig
 from composer_ext.train.models.hf_attention import HFAttention
@@ -42,6 +42,8 @@ def choose_path(settings: HFConfig, config: PretrainedConfig) -> Path:
     """The fastest attention and loss that agree with the oracle. If none does, the run stops."""
     attention = HFAttention(settings, config)
     with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+        # The libraries' warnings would be about the miniature.
+        warnings.simplefilter("always", ComposerExtWarning)
         oracle = _find_oracle(settings, config)
         path = None if isinstance(oracle, str) else _choose(oracle, settings, config, attention)
     if path is None:
@@ -131,7 +133,12 @@ def _choose(oracle: _Oracle, settings: HFConfig, config: PretrainedConfig, atten
     if shape is None:
         return Path(attention, plan, f"{name}'s logits are more than a linear layer's, scaled and capped")
     if not _same(actual := loss_by(plan._replace(shape=shape)), expected):
-        return Path(attention, plan, f"the fused loss gave {actual:.6f} for {expected:.6f}")
+        warn(
+            f"On a miniature of {name}, the fused loss is {actual:.6f} and not {expected:.6f}. The run takes the loss "
+            "of all logits at once, which needs more memory. Please report this.",
+            id="fused-loss-differs",
+        )
+        return Path(attention, plan, "the fused loss differs from it")
     return Path(attention, plan._replace(shape=shape))
 
 

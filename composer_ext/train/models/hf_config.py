@@ -65,7 +65,7 @@ def _merged(config: Any, saved: Mapping[str, Any], overrides: Mapping[str, Any],
     merged = {key: deepcopy(value) for key, value in saved.items() if not _is_derived(config, saved, key)}
     if "head_dim" in vars(config):
         # Heads keep their width, as with transformers' own keywords, whether or not the file states it.
-        merged["head_dim"] = vars(config)["head_dim"]
+        merged.setdefault("head_dim", vars(config)["head_dim"])
     for given, value in overrides.items():
         key = key_in_file(config, saved, given)
         if not hasattr(config, given) and key not in saved:
@@ -79,7 +79,8 @@ def _merged(config: Any, saved: Mapping[str, Any], overrides: Mapping[str, Any],
             value = _merged(old, saved.get(key) or old.to_dict(), value, f"{path}.{given}")
         elif isinstance(value, Mapping) and isinstance(saved.get(key), Mapping):
             # `type` is the older name of `rope_type`, which would win.
-            value = {name: it for name, it in saved[key].items() if name != "rope_type" or "type" not in value} | value
+            kept = {name: it for name, it in saved[key].items() if name != "rope_type" or "type" not in value}
+            value = {**kept, **value}
         merged[key] = deepcopy(value)
     depth_key = key_in_file(config, saved, "num_hidden_layers")
     for key, value in merged.items():

@@ -77,7 +77,7 @@ class Lora:
     def initial_tensors(
         self, skeleton: Any, base_tensors: Iterable[tuple[str, Tensor]], seed: int, *, weights: bool
     ) -> Iterator[tuple[str, Tensor]]:
-        """The first values of the model with adapters, from those of `skeleton`, which has none and is used up."""
+        """The initial values of the model with adapters, from those of `skeleton`, which has none and is used up."""
         first: dict[int, str] = {}
         first_name = {name: first.setdefault(id(it), name) for name, it in _tensors(skeleton, False).items()}
         with warnings.catch_warnings(action="ignore"):  # They were given when the model was built.

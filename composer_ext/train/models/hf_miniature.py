@@ -30,7 +30,7 @@ _TOP_K = r"num_experts_per_tok(en)?|.*(moe|router).*top_?k|top_k_experts|moe_k"
 _LIMITS = {
     r"pad_token_id|pad_index": 0,
     r".*intermediate_size.*|.*ffn_dim|.*ffn_hidden_size|n_inner|d_ff|dff|.*_lora_rank": 64,
-    r"linear_num_(key|value)_heads|index_n_heads": 2,
+    r"linear_num_(key_|value_)?heads|index_n_heads": 2,
     # So that it hides some of a few tokens.
     r"sliding_window": 4,
     # A state-space layer pads its input to whole chunks, and needs memory by the square of their length.

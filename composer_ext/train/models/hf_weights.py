@@ -1,4 +1,4 @@
-"""A Hugging Face model's first weights, a few at a time, so that no rank of a sharded run holds them all.
+"""A Hugging Face model's initial weights, a few at a time, so that no rank of a sharded run holds them all.
 
 Only the model's own constructor knows how each weight and buffer starts. So it is run several times, with a different
 share of the parameters real each time and the rest on `meta`.
@@ -109,9 +109,9 @@ def pretrained_tensors(construct: Callable[[], Any], settings: HFConfig) -> Iter
 
 
 def _partly_real(construct: Callable[[], Any], real: Collection[int], seed: int) -> tuple[Any, dict[int, int]]:
-    """The model, real only in its buffers and the parameters made at these turns; and each parameter's turn, by id."""
+    """The model, and by id the order in which its parameters were made. All but those in `real` are on `meta`."""
     order: dict[int, int] = {}
-    alive = []  # so that no id is used twice
+    alive = []  # Keeps each id from being used again.
 
     def place(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         if id(parameter) not in order:

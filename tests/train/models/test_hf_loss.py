@@ -107,8 +107,9 @@ def test_a_model_that_sees_later_tokens_is_refused(tmp_path):
 def test_a_planted_wrong_loss_is_caught(tmp_path, monkeypatch):
     right = hf_loss.fused_cross_entropy
     monkeypatch.setattr(hf_loss, "fused_cross_entropy", lambda *arguments: 1.0001 * right(*arguments))
-    model, batch = from_config(tmp_path), tokens()
-    assert "the fused loss gave" in model.describe()["loss"]
+    with warns("fused-loss-differs"):
+        model, batch = from_config(tmp_path), tokens()
+    assert "on all logits" in model.describe()["loss"]
     torch.testing.assert_close(model(batch)["loss"], next_token_loss(model, batch))
     monkeypatch.setattr(hf_loss, "plain_cross_entropy", lambda logits, targets: logits.square().sum())
     with raises("loss-disagrees"):
