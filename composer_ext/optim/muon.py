@@ -110,7 +110,7 @@ def split_for_muon(groups: list[dict[str, Any]], model: nn.Module) -> list[dict[
     modules = [module for block in find_blocks(model).values() for module in block.modules()]
     linears = [module for module in modules if output_axis(module) is not None]
     in_mixtures = mixture_blocks(model)
-    matrices = {weight for layer in linears for weight in layer.parameters(recurse=False) if weight.ndim == 2}
+    matrices: set[Tensor] = {it for layer in linears for it in layer.parameters(recurse=False) if it.ndim == 2}
     matrices = (matrices - in_mixtures.keys()) | {weight for weight, blocks in in_mixtures.items() if blocks.stacked}
     return [
         {**group, "params": members, "use_muon": use_muon}

@@ -1,5 +1,7 @@
 """The gradient's norm, computed once a step for both the log and the clipping."""
 
+from typing import Any
+
 import torch
 from composer import Event, Logger, State, algorithms
 from torch import Tensor
@@ -29,8 +31,9 @@ class GradientNorm(Gradients):
     def batch_end(self, state: State, logger: Logger) -> None:
         super().batch_end(state, logger)
         assert state.previous_timestamp is not None
-        # At the step under which Composer has logged this batch's loss.
-        logger.log_metrics({"grad_norm": self._on_host}, step=int(state.previous_timestamp.batch))
+        # Composer has waited for the loss, so the copy is done. It logged the loss under the previous step.
+        metrics: dict[str, Any] = {"grad_norm": self._on_host}
+        logger.log_metrics(metrics, step=int(state.previous_timestamp.batch))
 
     def norm(self, state: State) -> Tensor:
         """On the device. Every rank must ask, after the step's last backward."""
