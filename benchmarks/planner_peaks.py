@@ -7,7 +7,10 @@ import argparse
 import json
 from fnmatch import fnmatch
 
+import torch
+
 from composer_ext.core.sizes import format_size
+from tests.mixtures import AVAILABLE
 from tests.planner.runs import COMPILED, EMULATED, EVERY_MICROBATCH, FSDP, measure
 from tests.ranks import run_ranks
 
@@ -16,6 +19,7 @@ WIDE = ["model.d_model=256", "model.n_layers=3", "max_seq_len=32", "device_train
 LONG = ["max_seq_len=256", "model.n_layers=6", "global_train_batch_size=4", "device_train_microbatch_size=2"]
 ONE = "device_train_microbatch_size=8"
 TWO = "device_train_microbatch_size=2"
+LORA = "model.peft_config={peft_type: LORA, r: 8, target_modules: all-linear}"
 
 
 def optimizer(name: str, keys: str = "") -> list[str]:
@@ -48,6 +52,10 @@ CASES = {
     "emulated FP8 from step 2": (1, 0.5, [EMULATED, f"{OPTION}fp8.start=1ba"]),
     "Llama": (1, 0.5, ["LLAMA"]),
     "Llama, emulated FP8": (1, 0.3, ["LLAMA", EMULATED]),
+    "Llama, LoRA": (1, 0.5, ["LLAMA", LORA]),
+    "adamw": (1, 0.5, [*WIDE, *optimizer("adamw")]),
+    **{f"mixture, {family}": (1, 0.5, [f"MIXTURE:{family}"]) for family in AVAILABLE},
+    "mixture, emulated FP8": (1, 0.3, ["MIXTURE:qwen3_moe", EMULATED]),
     "compiled": (1, 0.5, [COMPILED]),
     "compiled, inductor": (1, 0.5, [f"{OPTION}compile=true"]),
     "DDP": (2, 0.5, [TWO]),
@@ -64,9 +72,16 @@ CASES = {
     "FSDP, FP8 all-gather": (2, 0.5, [FSDP, *WIDE, EMULATED, f"{OPTION}fp8.all_gather=true"]),
     "FSDP, units given": (2, 0.3, [FSDP, TWO, f"{OPTION}fsdp_units=[attn,ffn]"]),
     "FSDP, Llama": (2, 0.5, [FSDP, TWO, "LLAMA"]),
+    "FSDP, Llama, LoRA": (2, 0.5, [FSDP, TWO, "LLAMA", LORA]),
+    "FSDP, mixture": (2, 0.5, [FSDP, TWO, "MIXTURE:mixtral"]),
+    "FSDP, split sequences": (2, 0.5, [FSDP, TWO, "max_seq_len=256", "cp_config.context_parallel_degree=2"]),
     "SHARD_GRAD_OP": (2, 0.5, ["fsdp_config.sharding_strategy=SHARD_GRAD_OP", TWO]),
     "NO_SHARD": (2, 0.5, ["fsdp_config.sharding_strategy=NO_SHARD", TWO]),
 }
+
+
+if hasattr(torch.optim, "Muon"):
+    CASES["FSDP, muon"] = (2, 0.5, [FSDP, *WIDE, *optimizer("muon")])
 
 
 def main() -> None:

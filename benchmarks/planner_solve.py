@@ -7,6 +7,7 @@ from itertools import product
 from composer_ext.core.sizes import format_size
 from composer_ext.planner.advice import OverBudgetError
 from composer_ext.planner.planner import Planner
+from composer_ext.planner.search import Variant
 from composer_ext.planner.solver import least_budget, path_cost, path_peak, solve
 from composer_ext.train.config.load import load_config
 from composer_ext.train.plan_request import PlanRequest, prepare
@@ -21,7 +22,7 @@ def mpt_3b(blocks: int) -> Planner:
 
 def row(name: str, planner: Planner, budget: int | None, limit: float) -> None:
     """With no budget given, the slowest of three: a quarter, half and three quarters of the way up from the least."""
-    stages = planner.search.chains[None].stages
+    stages = planner.search.problems[Variant()].chain.stages
     least, most = least_budget(stages), path_peak(stages, solve(stages, 2**60) or [])
     runs = []
     for each in [budget] if budget else [least + (most - least) * quarter // 4 for quarter in (1, 2, 3)]:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from composer_ext.core.sizes import format_size, parse_size
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.parallel.fsdp_options import FSDPSettings
 from composer_ext.parallel.layout import RankLayout
+from composer_ext.parallel.outcomes import from_rank
 from composer_ext.parallel.run_context import RunContext
 from composer_ext.planner import machine
 from composer_ext.planner.fakes import storageless_copy
@@ -25,7 +26,8 @@ from composer_ext.planner.planner import Planner
 from composer_ext.planner.report import as_yaml
 from composer_ext.planner.workload import FSDPSetup, Workload, running_precision, workload_for
 
-FORMAT_VERSION = 1
+# Version 2 added `reduces_early` and `host_bytes`, and a selector as the value of `offload`.
+FORMAT_VERSION = 2
 # The second step is the first to have the optimizer's state from its start.
 _STEPS_BEFORE_REPORT = 2
 _SHARDING_KEYS = ("fsdp_units", "fsdp_reshard")
@@ -55,13 +57,15 @@ class Budget:
         ranks_per_node = dist.get_local_world_size()
         auto = options.budget == "auto"
         own = machine.available_memory(self._cuda, ranks_per_node) if auto else parse_size(options.budget)
-        self.bytes: int = min(dist.all_gather_object(own))
-        ranks = context.ranks.ranks_in_a_collective if context else dist.get_world_size()
-        self._hardware = machine.hardware_here(self._cuda, ranks)
+        device, host = zip(*dist.all_gather_object((own, machine.host_memory(ranks_per_node))), strict=True)
+        self.bytes: int = min(device)
+        ranks = context.ranks if context else RankLayout(dist.get_world_size())
+        self._hardware = machine.hardware_here(self._cuda, ranks, min(host))
         self._model, self._optimizers = storageless_copy(state.model, state.optimizers, torch.device("meta"))
         self._plan: dict[str, Any] | None = None
         self._stored: dict[str, Any] | None = None
         self._made_for: dict[str, Any] = {}
+        self._may_reduce_early = False
         self._steps, self._elements = 0, math.inf
         if context is not None:
             self._make_plan(workload_for(context, options, self._model, self._optimizers, self._hardware))
@@ -157,10 +161,18 @@ class Budget:
     def _resumable(self) -> bool:
         if self._stored is None:
             return False
-        stored = self._stored["made_for"] | {"fp8_ckpt": _with_new_keys(self._stored["made_for"]["fp8_ckpt"])}
+        made_for = self._stored["made_for"]
+        stored = {"the context-parallel degree": 1} | made_for | {"fp8_ckpt": _with_new_keys(made_for["fp8_ckpt"])}
         changed = [key for key, value in self._made_for.items() if stored.get(key) != value]
+        # A setting that is given now, at its default value, looks unchanged above.
+        given = self._stored["settings"].get("checkpoint", {}).keys() & self._given.checkpoint.model_fields_set
+        changed += [f"checkpoint.{key}" for key in sorted(given)]
+        if self._stored.get("reduces_early") and not self._may_reduce_early:
+            changed.append("reduce_every_microbatch")
         if not changed and self._hardware.with_reserve(self._stored["peak_bytes"]) > self.bytes:
             changed = ["free memory"]
+        if self._stored.get("host_bytes", 0) > self._hardware.host_bytes:
+            changed.append("the host's memory")
         if changed:
             notice(f"The checkpoint's plan is replaced, because this has changed: {', '.join(changed)}.")
         return not changed
@@ -173,7 +185,9 @@ class Budget:
             "the microbatch": [max(sizes), job.microbatches],
             "the ranks": [job.hardware.title, job.world_size, _as_stored(job.sharding), job.autocast],
             "the optimizer": [type(optimizer).__name__ for optimizer in job.optimizers],
+            "the context-parallel degree": job.context_degree,
         }
+        self._may_reduce_early = job.sharding is not None and job.sharding.may_reduce_early
         if self._stored and self._resumable():
             self._adopt(self._stored, "The checkpoint's plan is kept")
             return
@@ -181,13 +195,20 @@ class Budget:
         def plan() -> dict[str, Any]:
             found = Planner(job, self._given).plan(self.bytes)
             results = {"settings": found.settings, "peak_bytes": found.estimate.peak}
+            chose_offload = "offload" in found.settings.get("checkpoint", {})
+            results |= {
+                "reduces_early": found.reduces_early,
+                "host_bytes": found.estimate.host_bytes if chose_offload else 0,
+            }
             return {"format_version": FORMAT_VERSION, "made_for": self._made_for, **results}
 
-        self._adopt(_from_rank(sizes.index(max(sizes)), plan), f"The plan for {format_size(self.bytes)}")
+        self._adopt(from_rank(sizes.index(max(sizes)), plan), f"The plan for {format_size(self.bytes)}")
 
     def _adopt(self, plan: dict[str, Any], title: str) -> None:
         self._plan = plan
         settings = as_yaml(plan["settings"]).rstrip() if plan["settings"] else "the given settings leave nothing to add"
+        if self.reduces_early:
+            settings += "\nGradients are reduced after every microbatch, so that no rank holds them whole."
         notice(f"{title}, with a predicted peak of {format_size(plan['peak_bytes'])}:\n{settings}")
 
     def _job_of_microbatch(self) -> Workload:
@@ -241,17 +262,3 @@ def _with_new_keys(stored_options: str) -> str:
 
 def _elements(batch: Any) -> int:
     return sum(leaf.numel() for leaf in tree_flatten(batch)[0] if isinstance(leaf, torch.Tensor))
-
-
-def _from_rank(rank: int, function: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """What `function` returns on that rank, or the error that it raises there, on every rank."""
-    outcome: list[Any] = [None]
-    if dist.get_global_rank() == rank:
-        try:
-            outcome[0] = function()
-        except ComposerExtError as error:
-            outcome[0] = error
-    dist.broadcast_object_list(outcome, rank)
-    if isinstance(outcome[0], ComposerExtError):
-        raise outcome[0]
-    return outcome[0]

@@ -3,6 +3,7 @@
 import json
 import sys
 from enum import StrEnum
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
@@ -48,6 +49,7 @@ def plan(
 ) -> None:
     """Find the fastest sharding and checkpointing that fit a memory budget. Needs no GPU."""
     from composer_ext.environment.facts import TE
+    from composer_ext.environment.import_trial import without_collecting
     from composer_ext.environment.imports import hide
     from composer_ext.train.config.load import load_config
 
@@ -56,6 +58,8 @@ def plan(
     config = load_config(yaml, overrides or [])
     if "composer" not in sys.modules:
         hide(TE)  # It is only modelled here, and on a machine without a GPU it would stop Composer's import.
+        with without_collecting():
+            import_module("composer")
 
     from composer_ext.planner import report
     from composer_ext.train.plan_request import PlanRequest, prepare
@@ -71,17 +75,17 @@ def plan(
 
     settings = planner.options.with_defaults(found.settings).given()
     del settings["budget"]
-    size = len(job.batch["input_ids"])
+    beside = report.settings_beside_fp8_ckpt(job, found, config.fsdp_config)
     if as_json:
         fields = {"budget_bytes": limit, "solve_seconds": found.solve_seconds, "fp8_ckpt": settings}
-        fields |= {"device_train_microbatch_size": size, **report.as_json(job, limit, found.estimate)}
+        fields |= {**beside, **report.as_json(job, limit, found.estimate)}
         fields |= {name.replace(" ", "_"): report.as_json(job, limit, other) for name, other in others.items()}
         print(json.dumps(fields | ({"modules": report.modules_as_json(found)} if verbose else {}), indent=2))
         return
     console().print(report.describe(job), report.summary(job, limit, estimates), sep="\n")
     if verbose:
         console().print(report.modules(found))
-    paste = {"algorithms": {"fp8_ckpt": settings}, "device_train_microbatch_size": size}
+    paste = {"algorithms": {"fp8_ckpt": settings}, **beside}
     console().print(f"\nIn the YAML:\n\n{report.as_yaml(paste)}", end="", soft_wrap=True)
 
 

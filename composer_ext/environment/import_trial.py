@@ -1,12 +1,14 @@
 """Imports on trial, as a child process makes them. Only the standard library is trusted here."""
 
 import faulthandler
+import gc
 import importlib
+import math
 import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,28 +34,46 @@ def loaded_libraries() -> tuple[str, ...]:
     return tuple(sorted(set(re.findall(r"/.*/lib(?:cudnn[a-z_]*|cudart)\.so[.0-9]*$", text, re.MULTILINE))))
 
 
-def exit_when_stuck(seconds: float) -> None:
-    """Exit once no import has begun for `seconds`: a slow file system makes progress, and a hang does not."""
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """Imports make millions of lasting objects, which the garbage collector would walk again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@contextmanager
+def importing(patience: float) -> Iterator[None]:
+    """Exit once no import has begun for `patience` seconds: a slow file system makes progress, and a hang does not."""
     armed = 0.0
 
     def rearm(event: str, _: object = None) -> None:
         nonlocal armed
-        if event == "import" and time.monotonic() - armed > seconds / 20:
+        if event == "import" and time.monotonic() - armed > patience / 20:
             armed = time.monotonic()
             # faulthandler's timer is a C thread, so it fires even when the stuck code holds the GIL.
-            faulthandler.dump_traceback_later(seconds, exit=True)
+            faulthandler.dump_traceback_later(patience, exit=True)
 
     rearm("import")
     sys.addaudithook(rearm)
+    try:
+        with without_collecting():
+            yield
+    finally:
+        armed = math.inf  # An audit hook can't be removed.
+        faulthandler.cancel_dump_traceback_later()
 
 
 def try_imports(modules: Sequence[str], patience: float, describe: bool) -> Iterator[dict[str, Any]]:
     """Import each module in turn, and say what was then loaded."""
-    exit_when_stuck(patience)
-    for module in modules:
-        importlib.import_module(module)
-        outcome: dict[str, Any] = {"loaded": loaded_libraries()}
-        if module == "torch" and describe:
-            faulthandler.dump_traceback_later(4 * patience, exit=True)  # Waking eight GPUs is slow.
-            outcome["torch"] = describe_torch(gpus=True)
-        yield outcome
+    with importing(patience):
+        for module in modules:
+            importlib.import_module(module)
+            outcome: dict[str, Any] = {"loaded": loaded_libraries()}
+            if module == "torch" and describe:
+                faulthandler.dump_traceback_later(4 * patience, exit=True)  # Waking eight GPUs is slow.
+                outcome["torch"] = describe_torch(gpus=True)
+            yield outcome

@@ -1,4 +1,4 @@
-"""The menu as the solver's stages: what comes before the blocks, each block, and the loss.
+"""The choices as the solver's stages: what comes before the blocks, each block, and the loss.
 
 A block's memory and waiting depend on its neighbours' units, which FSDP gathers and scatters meanwhile. So the
 solver's state between two stages is the pair of their layouts, and a stage has an edge for each choice between each
@@ -66,14 +66,24 @@ class _Played(NamedTuple):
     peaks: list[int]
 
 
-class Chain:
-    def __init__(self, estimator: Estimator, links: Sequence[Link], plain_units: Mapping[str, Unit]) -> None:
-        self._estimator, self._job = estimator, estimator.job
+class Chain(NamedTuple):
+    stages: list[Stage]
+    entries: list[list[int]]
+    """For each stage and edge, the index of its entry."""
+
+
+class Pricer:
+    """Makes chains for one job. They share the replays of the entries that they have in common."""
+
+    def __init__(self, estimator: Estimator, plain_units: Mapping[str, Unit]) -> None:
+        self._estimator, self._job, self._plain_units = estimator, estimator.job, plain_units
         self._played: dict[Hashable, _Played] = {}
-        levels, at_step = self._levels(links, plain_units)
-        self.stages: list[Stage] = []
-        self.entries: list[list[int]] = []
-        """For each stage and edge, the index of its entry."""
+        self._plain_levels: tuple[np.ndarray, int] | None = None
+
+    def chain(self, links: Sequence[Link], in_transit: int = 0) -> Chain:
+        """`in_transit` is the room that offloading takes, from the second block's forward to its backward."""
+        levels, at_step = self._plain_levels = self._plain_levels or self._levels(links, self._plain_units)
+        chain = Chain([], [])
         tables: dict[Hashable, tuple[np.ndarray, np.ndarray]] = {}
         below = 0
         for index, link in enumerate(links):
@@ -89,9 +99,14 @@ class Chain:
             )
             need = (peaks + levels[index] - below - plain.starts).max(axis=1)
             before, after, cost, kept, entries = columns.T
-            self.stages.append(Stage(before, after, cost, kept, need if index else np.maximum(need, at_step)))
-            self.entries.append(entries.tolist())
+            if index == 0:
+                need = np.maximum(need, at_step)
+            elif index > 1:
+                need = need + in_transit
+            chain.stages.append(Stage(before, after, cost, kept, need))
+            chain.entries.append(entries.tolist())
             below += plain.kept
+        return chain
 
     def _levels(self, links: Sequence[Link], units: Mapping[str, Unit]) -> tuple[np.ndarray, int]:
         """In the plain run: memory as each stage's forward and backward start in each phase, and in the step."""

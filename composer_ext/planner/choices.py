@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, get_args
 from torch import nn
 
 from composer_ext.core.blocks import parts
+from composer_ext.core.experts import find_mixtures
 from composer_ext.core.options import Keep, Options
 from composer_ext.core.recompute.regions import choose_regions, keep_by_block
 from composer_ext.core.selectors import match_globs, select, to_selector
 from composer_ext.parallel.fsdp_options import FSDPSettings
 from composer_ext.parallel.units import choose_units
 from composer_ext.planner.timeline import inside, short_name
-from composer_ext.planner.workload import FSDPSetup
+from composer_ext.planner.workload import Workload
 
 # Values of torch.compile's activation_memory_budget. Each costs one more trace of a block.
 _SHARES = (0.8, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
@@ -24,9 +25,11 @@ _SHARES = (0.8, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
 class Recompute(NamedTuple):
     parts: tuple[str, ...] = ()
     keep: Keep = "nothing"
+    offloaded: bool = False
 
     def __str__(self) -> str:
-        return (" + ".join(self.parts) or "none") + ("" if self.keep == "nothing" else f", keep {self.keep}")
+        notes = ([] if self.keep == "nothing" else [f"keep {self.keep}"]) + (["offloaded"] if self.offloaded else [])
+        return ", ".join([" + ".join(self.parts) or "none", *notes])
 
 
 class UnitLayout(NamedTuple):
@@ -48,17 +51,20 @@ class Choices:
         model: nn.Module,
         blocks: Mapping[str, nn.Module],
         options: Options,
-        sharding: FSDPSetup | None,
+        job: Workload,
         fused: Collection[nn.Module],
     ) -> None:
-        self._fused = fused
+        self._fused, sharding = fused, job.sharding
         self._model, self._blocks, self._options, self._sharding = model, blocks, options, sharding
         self._names = [*blocks]
+        self._mixtures = {mixture.module for mixture in find_mixtures(model, blocks).values()}
         self._given = options.checkpoint.model_fields_set
         self._compiled = options.compile_keywords is not None
         self._uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
         self._regions = choose_regions(blocks, options.checkpoint) if "targets" in self._given else []
         self._keeps = keep_by_block(options.checkpoint, len(blocks))
+        self._offloaded, self._frees_by_offload = select(options.checkpoint.offload, len(blocks)), job.hardware.cuda
+        self.chooses_offload = "offload" not in self._given and job.hardware.host_bytes > 0
         adjustable = sharding is not None and sharding.adjustable
         self._chooses_units = adjustable and options.fsdp_units is None
         self._chooses_reshard = adjustable and options.fsdp_reshard is None
@@ -90,8 +96,9 @@ class Choices:
             return [UnitLayout((), False)]
         if self._chooses_units:
             layers = [inner for inner, module in block.named_modules() if isinstance(module, nn.Linear)]
-            if any(module in self._fused for module in block.modules()):
-                layers = []  # As a unit by itself, a layer could not be fused.
+            # As a unit by itself, a layer could not be fused, and an expert would be gathered by some ranks only.
+            if any(module in self._fused or module in self._mixtures for module in block.modules()):
+                layers = []
             splits = [[""]] if self._compiled else [[""], [*_large_children(block)], layers]
             cuts = [tuple(f".{inner}".rstrip(".") for inner in split if self._untied(block, inner)) for split in splits]
         else:
@@ -114,6 +121,7 @@ class Choices:
         return (
             choice.recompute.parts if "targets" not in self._given else None,
             choice.recompute.keep if "keep" not in self._given else None,
+            choice.recompute.offloaded if self.chooses_offload else None,
             choice.layout.units if self._chooses_units else None,
             choice.layout.reshards if self._chooses_reshard else None,
         )
@@ -155,13 +163,19 @@ class Choices:
         recomputes = [Recompute(region, keep if region else "nothing") for region in regions for keep in keeps]
         if "keep" not in self._given:
             recomputes = [r for r in recomputes if r.keep != "attention" or {"block", "attn"} & {*r.parts}]
+        # Only a whole block's offload is counted as a saving.
+        offloaded = [r._replace(offloaded=True) for r in recomputes if r.parts == ("block",)]
+        if self.chooses_offload:
+            recomputes += offloaded
+        elif index in self._offloaded and self._frees_by_offload:
+            recomputes = [r for r in recomputes if r.parts != ("block",)] + offloaded
         return [*dict.fromkeys(recomputes)]
 
     def _needed_by_given_settings(self) -> set[int]:
         """Blocks that must be checkpointed for a given `keep` or `offload` to apply to anything."""
         checkpoint = self._options.checkpoint
         firsts = (min((i for i, keep in self._keeps.items() if keep == kind), default=0) for kind in checkpoint.kept)
-        return {*firsts, *([0] if checkpoint.offload else [])}
+        return {*firsts, *sorted(self._offloaded)[:1]}
 
     def _untied(self, block: nn.Module, inner: str) -> bool:
         """Whether the module can be a unit: a weight that is used elsewhere too stays in the root."""
@@ -193,6 +207,8 @@ def checkpoint_settings(recomputes: Mapping[int, Recompute], count: int, share: 
     settings: dict[str, Any] = {"targets": by_part if by_part.keys() - {"block"} else by_part.get("block", "none")}
     if kept := {keep: to_selector(indices, count) for keep, indices in keeps.items() if keep != "nothing"}:
         settings["keep"] = kept if len(keeps) > 1 else next(iter(kept))
+    if offloaded := [index for index, recompute in checkpointed.items() if recompute.offloaded]:
+        settings["offload"] = len(offloaded) == len(checkpointed) or to_selector(offloaded, count)
     if share is not None and len(checkpointed) < len(recomputes):
         settings["activation_memory_budget"] = share
     return settings

@@ -1,20 +1,23 @@
 """Trace, price, solve, and confirm the answer by a trace of the whole model."""
 
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import product
 from typing import Any, NamedTuple
 
 from composer_ext.core.options import Options
+from composer_ext.core.recompute.regions import choose_regions
 from composer_ext.errors import ComposerExtError
 from composer_ext.planner.advice import over_budget
-from composer_ext.planner.chain import NANOSECONDS, Chain, Entry, Link
+from composer_ext.planner.chain import NANOSECONDS, Chain, Entry, Link, Pricer
 from composer_ext.planner.choices import Choice, Choices, Recompute, checkpoint_settings
 from composer_ext.planner.estimate import Estimate, Estimator
 from composer_ext.planner.fakes import untraceable
-from composer_ext.planner.search import UNLIMITED, Candidate, Search
-from composer_ext.planner.timeline import ROOT, Mark, Timeline, Work, inside, stretches
+from composer_ext.planner.offload import kept_by, offloaded_alone, with_offload
+from composer_ext.planner.search import UNLIMITED, Candidate, Problem, Search, Variant
+from composer_ext.planner.timeline import ROOT, Mark, Timeline, Work, inside, stretches, with_blocks
 from composer_ext.planner.tracer import Tracer
 from composer_ext.planner.workload import Workload
 
@@ -33,6 +36,8 @@ class Row(NamedTuple):
 class Plan:
     settings: dict[str, Any]
     """What the plan adds to the given fp8_ckpt settings."""
+    reduces_early: bool
+    """Whether it turns on `fsdp_config.reduce_every_microbatch`."""
     estimate: Estimate
     rows: list[Row]
     solve_seconds: float
@@ -43,7 +48,7 @@ class Planner:
         self.job, self.options = job, options
         self._tracer = tracer = Tracer(job, options)
         self._names = names = [*tracer.blocks]
-        self._available = available = Choices(tracer.model, tracer.blocks, options, job.sharding, tracer.fused)
+        self._available = available = Choices(tracer.model, tracer.blocks, options, job, tracer.fused)
         self._choices = [available.choices(index) for index in range(len(names))]
         self._layouts = [available.layouts(index) for index in range(len(names))]
         by_block = zip(names, self._layouts, strict=True)
@@ -59,10 +64,23 @@ class Planner:
         starts = [item.name for item in self._plain if isinstance(item, Mark) and item.event == "forward_start"]
         if [name for name in starts if name in tracer.blocks] != names:
             raise untraceable("Its blocks do not run once each, in order.")
-        self._estimator = Estimator(job, options, tracer, self._plain)
+        self._estimator = estimator = Estimator(job, options, tracer, self._plain)
+        # By whether gradients are reduced early.
+        self._estimators = {False: estimator}
+        if job.sharding and job.sharding.may_reduce_early:
+            self._estimators[True] = estimator.reducing_early()
+        self._units = estimator.weights.units(self._unplanned_units)
+        self._pricers = {early: Pricer(each, self._units) for early, each in self._estimators.items()}
+        self._plans: dict[int, Plan] = {}
+        self._entries: dict[Hashable, Entry] = {}
 
     def plan(self, budget: int) -> Plan:
         """The simplest plan that fits `budget` with its reserve, of those within 1% of the fastest that does."""
+        if budget not in self._plans:
+            self._plans[budget] = self._plan(budget)
+        return self._plans[budget]
+
+    def _plan(self, budget: int) -> Plan:
         allowed = limit = self.job.hardware.without_reserve(budget)
         if (plan := self._plan_without_recompute(allowed)) and plan.estimate.peak <= allowed:
             return plan
@@ -83,10 +101,10 @@ class Planner:
 
     def _plan_without_recompute(self, limit: int) -> Plan | None:
         """Recomputing never saves time. So if the best sharding without it fits, no way to recompute need be traced."""
-        menus = [[choice for choice in choices if not choice.recompute.parts] for choices in self._choices]
-        if not all(menus):
+        offered = [[choice for choice in choices if not choice.recompute.parts] for choices in self._choices]
+        if not all(offered):
             return None
-        search = self._search(menus, self._available.shares()[:1])
+        search = self._search({Variant(self._available.shares()[0]): offered})
         started = time.perf_counter()
         fastest = search.fastest(UNLIMITED)
         chosen = fastest and search.simplest(limit, fastest)
@@ -96,22 +114,41 @@ class Planner:
 
     def _confirmed(self, search: Search, candidate: Candidate, solve_seconds: float) -> Plan:
         settings = search.settings(candidate)
-        rows = self._rows(search.chains[candidate.share], candidate.path, candidate.choices)
-        return Plan(settings, self.estimate(self.options.with_defaults(settings)), rows, solve_seconds)
+        rows = self._rows(search.problems[candidate.variant].chain, candidate.path, candidate.choices)
+        early = candidate.variant.reduces_early
+        return Plan(settings, early, self.estimate(self.options.with_defaults(settings), early), rows, solve_seconds)
 
-    def estimate(self, options: Options) -> Estimate:
-        """From a trace of the whole model under exactly these options."""
+    def estimate(self, options: Options, reduces_early: bool = False, quick: bool = False) -> Estimate:
+        """From a trace of the whole model under exactly these options or, if `quick`, of each distinct block."""
         units = self._available.units(options)
-        estimate = self._estimator.estimate(self._whole(options, units), units)
+        # On a CPU, moving to the host frees nothing.
+        regions = choose_regions(self._tracer.blocks, options.checkpoint) if self.job.hardware.cuda else []
+        offloaded = [self._names[region.block_index] for region in regions if region.offload and region.part == "block"]
+
+        def traced(in_fp8: bool) -> Estimate:
+            timeline = self._assembled(options, units) if quick and in_fp8 else self._whole(options, units, in_fp8)
+            timeline, host_bytes = with_offload(timeline, offloaded, self.job.hardware)
+            return replace(self._estimators[reduces_early].estimate(timeline, units), host_bytes=host_bytes)
+
+        estimate = traced(in_fp8=True)
         if options.fp8.abilities.is_fp8 and (options.fp8.start != "0ba" or options.fp8.stop):
-            without_fp8 = self._estimator.estimate(self._whole(options, units, in_fp8=False), units)
+            without_fp8 = traced(in_fp8=False)
             if without_fp8.peak > estimate.peak:  # The steps outside the schedule must fit too.
                 return replace(estimate, by_kind=without_fp8.by_kind)
         return estimate
 
     def without_a_plan(self, targets: str) -> Estimate:
         """With `all` or `none` of the blocks checkpointed, and the sharding that was given."""
-        return self.estimate(self._with({"targets": targets}))
+        offload = targets != "none" and self.options.checkpoint.offload
+        return self.estimate(self._with({"targets": targets, "offload": offload}), quick=True)
+
+    def with_few_activations(self) -> Estimate:
+        """Close to the leanest plan, and far quicker to find: all is recomputed, and what the host takes offloaded."""
+        choice, count = Choice(Recompute(("block",)), self._layouts[0][0]), len(self._names)
+        kept = sum(kept_by(self._timeline(0, self._only(0, choice, None))[0], self._names[0]))
+        blocks = self.job.hardware.host_bytes // max(kept, 1) + 1 if self._available.chooses_offload else 0
+        options = self._with({"targets": "all", "offload": f"first-{min(blocks, count)}"})
+        return self.estimate(options, reduces_early=True in self._estimators, quick=True)
 
     def least(self) -> int:
         return self.search.least()
@@ -127,23 +164,50 @@ class Planner:
     def search(self) -> Search:
         """Among all choices."""
         runnable = {first: [c for c in self._choices[first] if self._runs(first, c)] for first in {*self._firsts}}
-        return self._search([runnable[first] for first in self._firsts], self._available.shares())
+        return self._search(dict(self._variants([runnable[first] for first in self._firsts])))
 
-    def _search(self, menus: list[list[Choice]], shares: list[float | None]) -> Search:
-        """All blocks share one value of activation_memory_budget, so each value is a problem of its own."""
-        units = self._estimator.weights.units(self._unplanned_units)
-        head, *blocks, tail = stretches(self._plain, self._names)
-        ends = [Link([entry], entry, *stretch) for stretch in (head, tail) for entry in [Entry(*stretch, units)]]
-        plain = {
-            first: self._entry(first, Choice(Recompute(), self._layouts[first][0]), self._eager)
+    def _variants(self, offered: list[list[Choice]]) -> Iterator[tuple[Variant, list[list[Choice]]]]:
+        """Each with its choices for each block. Offloading starts at the first block, and ends with the host's room."""
+        shares = self._available.shares()
+        moved = {
+            (first, choice): sum(kept_by(self._timeline(first, self._only(first, choice, None))[0], self._names[first]))
             for first in {*self._firsts}
+            for choice in offered[first]
+            if choice.recompute.offloaded
         }
-        chains = {}
-        for share in shares:
-            entries = {i: [self._entry(i, choice, self._only(i, choice, share)) for choice in menus[i]] for i in plain}
-            links = [Link(entries[i], plain[i], *stretch) for i, stretch in zip(self._firsts, blocks, strict=True)]
-            chains[share] = Chain(self._estimator, [ends[0], *links, ends[1]], units)
-        return Search(self._available, menus, chains, self._estimator.compute_seconds(self._plain))
+        if not self._available.chooses_offload:
+            yield from ((Variant(share, False, max(moved.values(), default=0)), offered) for share in shares)
+            return
+
+        def offloading(most: int, blocks: int) -> list[list[Choice]]:
+            return [
+                [c for c in choices if not c.recompute.offloaded or (index < blocks and moved[first, c] <= most)]
+                for index, (first, choices) in enumerate(zip(self._firsts, offered, strict=True))
+            ]
+
+        yield from ((Variant(share), offloading(0, 0)) for share in shares)
+        for size in sorted({*moved.values()} - {0}):
+            # The last offloaded block's tensors stay on the device.
+            if (blocks := self.job.hardware.host_bytes // size + 1) > 1:
+                yield Variant(shares[0], False, size), offloading(size, blocks)
+
+    def _search(self, variants: dict[Variant, list[list[Choice]]]) -> Search:
+        """Among these variants, each with gradients held and, where that is left open, reduced early."""
+        head, *blocks, tail = stretches(self._plain, self._names)
+        ends = [Link([entry], entry, *it) for it in (head, tail) for entry in [Entry(*it, self._units)]]
+
+        @cache  # Equal blocks get the very same list, by which their prices are shared.
+        def entries(first: int, choices: tuple[Choice, ...], share: float | None) -> list[Entry]:
+            return [self._entry(first, choice, self._only(first, choice, share)) for choice in choices]
+
+        plain = {i: self._entry(i, Choice(Recompute(), self._layouts[i][0]), self._eager) for i in {*self._firsts}}
+        problems = {}
+        for (early, pricer), (variant, offered) in product(self._pricers.items(), variants.items()):
+            by_block = zip(self._firsts, offered, blocks, strict=True)
+            links = [Link(entries(i, (*choices,), variant.share), plain[i], *it) for i, choices, it in by_block]
+            chain = pricer.chain([ends[0], *links, ends[1]], variant.offload_bytes)
+            problems[variant._replace(reduces_early=early)] = Problem(offered, chain)
+        return Search(self._available, problems, self._estimator.compute_seconds(self._plain))
 
     @cached_property
     def _firsts(self) -> list[int]:
@@ -171,27 +235,48 @@ class Planner:
     def _only(self, index: int, choice: Choice, share: float | None) -> Options:
         return self._with(checkpoint_settings({index: choice.recompute}, len(self._names), share))
 
-    def _entry(self, index: int, choice: Choice, options: Options) -> Entry:
+    def _timeline(self, index: int, options: Options) -> tuple[Timeline, Timeline]:
         name = self._names[index]
         if (key := (name, _traced_part(options))) not in self._timelines:
-            self._timelines[key] = self._tracer.block(name, options, (m for m in self._marked if inside(m, name)))
-        units = self._estimator.weights.units(
-            {name + unit: choice.layout.reshards for unit in choice.layout.units}, name
-        )
-        units.pop(ROOT, None)
-        forward, backward = self._timelines[key]
-        return Entry(forward, backward, units, self._layouts[index].index(choice.layout))
+            marked = (unit for unit in self._marked if inside(unit, name))
+            self._timelines[key] = self._tracer.block(name, _without_offload(options), marked)
+        return self._timelines[key]
+
+    def _entry(self, index: int, choice: Choice, options: Options) -> Entry:
+        if (key := (index, choice, _traced_part(options))) not in self._entries:
+            name, (forward, backward) = self._names[index], self._timeline(index, options)
+            if choice.recompute.offloaded and backward:
+                both = offloaded_alone(forward + backward, name, self.job.hardware)
+                forward, backward = both[: len(forward) + 1], both[len(forward) + 1 :]
+            reshards = {name + unit: choice.layout.reshards for unit in choice.layout.units}
+            units = self._estimator.weights.units(reshards, name)
+            units.pop(ROOT, None)
+            self._entries[key] = Entry(forward, backward, units, self._layouts[index].index(choice.layout))
+        return self._entries[key]
 
     def _whole(self, options: Options, units: Iterable[str], in_fp8: bool = True) -> Timeline:
-        inner = tuple(unit for unit in units if unit not in self._tracer.blocks)
-        if (key := (in_fp8, inner, _traced_part(options))) not in self._timelines:
-            self._timelines[key] = self._tracer.whole(options, inner, in_fp8)
+        if (key := self._key(options, units, in_fp8)) not in self._timelines:
+            self._timelines[key] = self._tracer.whole(_without_offload(options), units, in_fp8)
         return self._timelines[key]
+
+    def _assembled(self, options: Options, units: Iterable[str]) -> Timeline:
+        """For options that checkpoint all blocks or none."""
+        if whole := self._timelines.get(self._key(options, units, True)):
+            return whole
+        recompute = Recompute(("block",) if options.checkpoint.targets == "all" else ())
+        traced = {
+            first: self._timeline(first, self._only(first, Choice(recompute, self._layouts[first][0]), None))
+            for first in {*self._firsts}
+        }
+        sources = zip(self._names, self._firsts, strict=True)
+        return with_blocks(self._plain, {name: (self._names[first], *traced[first]) for name, first in sources})
+
+    def _key(self, options: Options, units: Iterable[str], in_fp8: bool) -> Hashable:
+        return in_fp8, tuple(unit for unit in units if unit not in self._tracer.blocks), _traced_part(options)
 
     def _with(self, checkpoint: dict[str, Any]) -> Options:
         """The options with this in place of what they say to recompute."""
-        offload = self.options.checkpoint.offload and checkpoint["targets"] != "none"
-        blank = {"keep": "nothing", "activation_memory_budget": None, "offload": offload}
+        blank = {"keep": "nothing", "activation_memory_budget": None, "offload": False}
         return self.options.updated({"checkpoint": blank | checkpoint})
 
     def _rows(self, chain: Chain, path: list[int], choices: list[Choice]) -> list[Row]:
@@ -206,4 +291,8 @@ class Planner:
 
 def _traced_part(options: Options) -> Hashable:
     """Sharding is not traced, only marked, so plans that differ in nothing but resharding share a timeline."""
-    return options.checkpoint.model_dump_json(), options.compile_keywords is None
+    return options.checkpoint.model_dump_json(exclude={"offload"}), options.compile_keywords is None
+
+
+def _without_offload(options: Options) -> Options:
+    return options.updated({"checkpoint": {"offload": False}})

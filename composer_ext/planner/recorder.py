@@ -20,6 +20,7 @@ from composer_ext.compat.tracing import (
     tree_unflatten,
     writes_in_place,
 )
+from composer_ext.parallel import sequence_split  # noqa: F401  It defines all_to_all.
 from composer_ext.planner.hardware import Hardware
 from composer_ext.planner.timeline import ACTIVATIONS, COPIES, LOSS, TRACED, WEIGHTS, Event, Mark, Timeline, Work
 
@@ -27,6 +28,7 @@ aten = torch.ops.aten
 
 # Declared as views, but they may copy. They get here undecomposed from inside a wrapper such as torchao's.
 _MAY_COPY = (aten.to, aten.contiguous, aten.reshape, aten.flatten)
+_ALL_TO_ALL = torch.ops.composer_ext.all_to_all.default
 _ALLOCATORS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
 
 
@@ -37,6 +39,7 @@ class Recorder(CompilableMode):
     _peak: tuple[int, ...]
     _seconds: float
     _flops: int
+    _waiting: float
 
     def __init__(self, hardware: Hardware, weights: Iterable[Tensor] = (), last_block: str | None = None) -> None:
         """What is made between the forward and the backward of `last_block` counts as the loss."""
@@ -58,7 +61,7 @@ class Recorder(CompilableMode):
             self._kind = LOSS if event == "forward_end" else ACTIVATIONS
 
     def flush(self) -> Work:
-        work = Work(self._peak, tuple(self._net.values()), self._seconds, self._flops)
+        work = Work(self._peak, tuple(self._net.values()), self._seconds, self._flops, self._waiting)
         if work.seconds or any(work.net) or any(work.peak):
             self.timeline.append(work)
         self._begin_work()
@@ -122,6 +125,10 @@ class Recorder(CompilableMode):
             moved = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in (*inputs, *outputs))
             self._flops += count
             self._seconds += self._hardware.seconds(count, moved, inputs[0].element_size() if inputs else 4)
+        if func is _ALL_TO_ALL:
+            waited = self._hardware.exchange_seconds(args[0].nbytes, len(args[0]))
+            self._seconds += waited
+            self._waiting += waited
         return result
 
     def _free(self, key: int, size: int, _: object) -> None:
@@ -131,7 +138,7 @@ class Recorder(CompilableMode):
     def _begin_work(self) -> None:
         self._net = dict.fromkeys(TRACED, 0)
         self._peak = (0,) * len(TRACED)
-        self._seconds, self._flops = 0.0, 0
+        self._seconds, self._flops, self._waiting = 0.0, 0, 0.0
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:

@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from rich.table import Table
 
 from composer_ext.console import table
 from composer_ext.core.sizes import format_size
+from composer_ext.parallel.fsdp_options import FSDPSettings
 from composer_ext.planner.estimate import Estimate
 from composer_ext.planner.planner import Plan
 from composer_ext.planner.timeline import KINDS, short_name
@@ -21,6 +23,8 @@ def describe(job: Workload) -> str:
         ranks += f", each replica sharded over {job.shards}"
     elif job.world_size > 1:
         ranks += ", not sharded (DDP)"
+    if job.context_degree > 1:
+        ranks += f", each sequence split over {job.context_degree}"
     samples, length = job.batch["input_ids"].shape
     microbatches = "1 microbatch" if job.microbatches == 1 else f"{job.microbatches} microbatches"
     return f"{ranks}; {microbatches} of {samples} × {length} tokens a step"
@@ -30,9 +34,25 @@ def as_yaml(settings: Mapping[str, Any]) -> str:
     return yaml.safe_dump(dict(settings), sort_keys=False, default_flow_style=None, width=116)
 
 
+def settings_beside_fp8_ckpt(job: Workload, plan: Plan, fsdp: FSDPSettings | None) -> dict[str, Any]:
+    """The YAML's other keys that make the plan happen."""
+    settings: dict[str, Any] = {"device_train_microbatch_size": job.samples}
+    if plan.reduces_early:
+        assert fsdp is not None and job.sharding is not None
+        settings["fsdp_config"] = {"reduce_every_microbatch": True}
+        # By itself that key may also make the reduction 16-bit, which a plan never does.
+        _, reduce = fsdp.model_copy(update=settings["fsdp_config"]).dtypes("amp_bf16", job.microbatches)
+        if job.hardware.cuda and job.sharding.gather_dtype != torch.float32 and reduce != "fp32":
+            settings["fsdp_config"]["mixed_precision"] = "DEFAULT"
+    if job.context_degree > 1:
+        settings["cp_config"] = {"context_parallel_degree": job.context_degree}
+    return settings
+
+
 def summary(job: Workload, budget: int, columns: Mapping[str, Estimate]) -> Table:
     hardware, estimates = job.hardware, [*columns.values()]
     totals = [hardware.with_reserve(estimate.peak) for estimate in estimates]
+    offloaded = [estimate.host_bytes for estimate in estimates]
     rows = [
         *(
             [f"  {kind}", *(format_size(estimate.by_kind[kind]) for estimate in estimates)]
@@ -42,6 +62,7 @@ def summary(job: Workload, budget: int, columns: Mapping[str, Estimate]) -> Tabl
         ["Predicted peak", *(format_size(estimate.peak) for estimate in estimates)],
         [f"With a reserve of {hardware.reserve * 100:g}%", *map(format_size, totals)],
         [f"Fits in {format_size(budget)}", *("yes" if total <= budget else "no" for total in totals)],
+        *([["Offloaded to the host", *map(format_size, offloaded)]] if any(offloaded) else []),
         ["Recompute, of forward FLOPs", *(f"{estimate.recompute_fraction:.1%}" for estimate in estimates)],
         ["Exposed communication (estimate)", *(_time(estimate.exposed_seconds) for estimate in estimates)],
         ["Step time (estimate)", *(_time(estimate.step_seconds) for estimate in estimates)],
@@ -67,6 +88,7 @@ def as_json(job: Workload, budget: int, estimate: Estimate) -> dict[str, Any]:
         "reserve_bytes": reserve,
         "fits": estimate.peak + reserve <= budget,
         "bytes_by_kind": {KINDS[kind]: size for kind, size in estimate.by_kind.items()},
+        "offloaded_bytes": estimate.host_bytes,
         "recompute_fraction": estimate.recompute_fraction,
         "estimated_exposed_seconds": estimate.exposed_seconds,
         "estimated_step_seconds": estimate.step_seconds,

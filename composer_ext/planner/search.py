@@ -21,8 +21,25 @@ _MOST_RUNS = 4
 Restriction = Callable[[int, Choice], bool]
 
 
+class Variant(NamedTuple):
+    """What is chosen once for all blocks, and so makes a problem of its own for the solver."""
+
+    share: float | None = None
+    """torch.compile's activation_memory_budget."""
+    reduces_early: bool = False
+    """Whether the plan turns on `reduce_every_microbatch`."""
+    offload_bytes: int = 0
+    """The most that a block may offload."""
+
+
+class Problem(NamedTuple):
+    choices: Sequence[Sequence[Choice]]
+    """For each block."""
+    chain: Chain
+
+
 class Candidate(NamedTuple):
-    share: float | None
+    variant: Variant
     path: list[int]
     choices: list[Choice]
     seconds: float
@@ -30,38 +47,36 @@ class Candidate(NamedTuple):
 
 
 class Search:
-    """`menus` has each block's choices, and `chains` their prices for each value of activation_memory_budget."""
+    """The first of `problems` is that of a run without a plan."""
 
-    def __init__(
-        self,
-        available: Choices,
-        menus: Sequence[Sequence[Choice]],
-        chains: Mapping[float | None, Chain],
-        plain_seconds: float,
-    ) -> None:
-        self.chains, self._available, self._menus, self._plain_seconds = chains, available, menus, plain_seconds
+    def __init__(self, available: Choices, problems: Mapping[Variant, Problem], plain_seconds: float) -> None:
+        self.problems, self._available, self._plain_seconds = problems, available, plain_seconds
+        self._choices = next(iter(problems.values())).choices
 
     def least(self) -> int:
-        return min(least_budget(chain.stages) for chain in self.chains.values())
+        return min(least_budget(problem.chain.stages) for problem in self.problems.values())
 
     def fastest(self, limit: int) -> Candidate | None:
-        paths = {share: solve(chain.stages, limit) for share, chain in self.chains.items()}
-        found = [self._candidate(share, path) for share, path in paths.items() if path]
-        return min(found, key=lambda candidate: candidate.seconds, default=None)
+        best, below = None, np.inf
+        for variant, problem in self.problems.items():
+            if path := solve(problem.chain.stages, limit, below):
+                best, below = self._candidate(variant, path), path_cost(problem.chain.stages, path)
+        return best
 
     def simplest(self, limit: int, fastest: Candidate) -> Candidate | None:
         """The plan with the shortest settings, of those found that fit `limit` and are nearly as fast as `fastest`."""
         below = (fastest.seconds * (1 + TOLERANCE) - self._plain_seconds) * NANOSECONDS
-        runs = {share: Runs(chain.stages, limit) for share, chain in self.chains.items()}
+        runs = {variant: Runs(problem.chain.stages, limit) for variant, problem in self.problems.items()}
 
         def with_runs(most: int, restrictions: Iterable[Restriction]) -> list[Candidate]:
             # What comes before the blocks and what follows them are a run each.
             paths = [
-                (share, runs[share].cheapest(self._kinds(chain, allows), most + 2, below))
+                (variant, runs[variant].cheapest(self._kinds(problem, allows), most + 2, below))
+                for variant, problem in self.problems.items()
+                if runs[variant].may_cost_less(below)
                 for allows in restrictions
-                for share, chain in self.chains.items()
             ]
-            return [self._candidate(share, path) for share, path in paths if path]
+            return [self._candidate(variant, path) for variant, path in paths if path]
 
         tiers = self._tiers()
         found = with_runs(1, [allows for tier in tiers for allows in tier])
@@ -69,22 +84,25 @@ class Search:
         found += next(filter(None, longer), [])
         if fastest.peak <= limit:
             found.append(fastest)
-        return min(found, key=lambda each: (_terms(self.settings(each)), each.seconds), default=None)
+        return min(found, key=lambda each: (self._complexity(each), each.seconds), default=None)
 
     def settings(self, candidate: Candidate) -> dict[str, Any]:
-        return self._available.settings(candidate.choices, candidate.share)
+        return self._available.settings(candidate.choices, candidate.variant.share)
 
-    def _candidate(self, share: float | None, path: list[int]) -> Candidate:
-        chain = self.chains[share]
-        choices = [self._menus[index][chain.entries[index + 1][edge]] for index, edge in enumerate(path[1:-1])]
+    def _complexity(self, candidate: Candidate) -> int:
+        return _terms(self.settings(candidate)) + 2 * candidate.variant.reduces_early
+
+    def _candidate(self, variant: Variant, path: list[int]) -> Candidate:
+        offered, chain = self.problems[variant]
+        choices = [offered[index][chain.entries[index + 1][edge]] for index, edge in enumerate(path[1:-1])]
         seconds = self._plain_seconds + path_cost(chain.stages, path) / NANOSECONDS
-        return Candidate(share, path, choices, seconds, path_peak(chain.stages, path))
+        return Candidate(variant, path, choices, seconds, path_peak(chain.stages, path))
 
     def _tiers(self) -> list[list[Restriction]]:
-        """Ever wider parts of the menus: the sharding of a run without a plan, one cut into units, anything."""
+        """Ever wider sets of choices: the sharding of a run without a plan, one cut into units, anything."""
 
         def unplanned(index: int, choice: Choice) -> bool:
-            return choice.layout == self._menus[index][0].layout
+            return choice.layout == self._choices[index][0].layout
 
         def keeps_nothing(index: int, choice: Choice) -> bool:
             return unplanned(index, choice) and choice.recompute.keep == "nothing"
@@ -96,23 +114,24 @@ class Search:
             return lambda _, choice: choice.layout.units == units
 
         tiers: list[list[Restriction]] = [[whole_blocks, keeps_nothing, unplanned]]
-        layouts = dict.fromkeys(choice.layout for menu in self._menus for choice in menu)
+        layouts = dict.fromkeys(choice.layout for choices in self._choices for choice in choices)
         if len(layouts) > 1:
             tiers += [[cut_into(units) for units in dict.fromkeys(layout.units for layout in layouts)]]
             tiers += [[lambda *_: True]]
         return tiers
 
-    def _kinds(self, chain: Chain, allows: Restriction) -> list[Integers]:
+    def _kinds(self, problem: Problem, allows: Restriction) -> list[Integers]:
         """For each stage and edge, a number that is equal where the settings would say the same of two blocks."""
         numbers: dict[Any, int] = {None: 0}
         blocks = [
             [
                 numbers.setdefault(self._available.chosen(choice), len(numbers)) if allows(index, choice) else EXCLUDED
-                for choice in menu
+                for choice in choices
             ]
-            for index, menu in enumerate(self._menus)
+            for index, choices in enumerate(problem.choices)
         ]
-        return [np.array(kinds)[entries] for kinds, entries in zip([[0], *blocks, [0]], chain.entries, strict=True)]
+        stages = zip([[0], *blocks, [0]], problem.chain.entries, strict=True)
+        return [np.array(kinds)[entries] for kinds, entries in stages]
 
 
 def _terms(settings: Any) -> int:

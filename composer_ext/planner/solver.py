@@ -46,15 +46,18 @@ def least_budget(stages: Sequence[Stage]) -> int:
     return int(_least_needs(stages)[0].min())
 
 
-def solve(stages: Sequence[Stage], budget: int) -> list[int] | None:
-    """The edge to take in each stage, or None when no path fits."""
+def solve(stages: Sequence[Stage], budget: int, below: float = np.inf) -> list[int] | None:
+    """The edge to take in each stage, or None when no path that fits costs less than `below`."""
     needs = _least_needs(stages)
     if needs[0].min() > budget:
         return None
     search = _Search(stages, budget, needs)
+    if search.least_cost() >= below:
+        return None
     good = search.run(beam=_BEAM)
     assert good is not None  # Every label that the beam holds can be completed.
-    return search.run(below=path_cost(stages, good)) or good
+    cost = path_cost(stages, good)
+    return search.run(below=min(cost, below)) or (good if cost < below else None)
 
 
 class Runs:
@@ -63,6 +66,9 @@ class Runs:
     def __init__(self, stages: Sequence[Stage], budget: int) -> None:
         needs = _least_needs(stages)
         self._search = _Search(stages, budget, needs) if needs[0].min() <= budget else None
+
+    def may_cost_less(self, cost: float) -> bool:
+        return self._search is not None and self._search.least_cost() < cost
 
     def cheapest(self, kinds: Sequence[Integers], most: int, below: float) -> list[int] | None:
         """The cheapest path that fits, has at most `most` runs and costs less than `below`. `kinds` is by edge."""
@@ -97,6 +103,13 @@ class _Search:
             self.usable.append(edges[np.argsort(stage.after[edges], kind="stable")])
             self.least_kept.append(_least(stage.after[edges], (below + stage.kept)[edges], self.states))
         self.prices, self.relaxed = self._price_memory(budget - needs[-2])
+
+    def least_cost(self) -> float:
+        """A lower bound for every path that fits."""
+        last, edges = self.stages[-1], self.usable[-1]
+        edges = edges[np.argsort(last.before[edges])]
+        bounds = self._bound(len(self.stages) - 1, last.before[edges], self.budget - last.need[edges])
+        return float((last.cost[edges] + bounds).min()) - 0.5
 
     def _relax(self, prices: Floats) -> Floats:
         """[boundary, state, price]: the least of cost + price × kept over the earlier stages."""

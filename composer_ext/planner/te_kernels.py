@@ -33,6 +33,10 @@ class Matmul:
         """On the weights of one or more layers, joined."""
         return _Matmul.apply(self, x, *weights, *biases)
 
+    def run_grouped(self, rows: Tensor, weights: Tensor, keeps_originals: bool) -> Tensor:
+        """`weights` is (experts, out, in). Each row meets one expert's."""
+        return _GroupedMatmul.apply(self, rows, weights, keeps_originals)
+
     def quantize(self, tensor: Tensor, layouts: int) -> list[Tensor]:
         """TE makes an FP8 operand by rows for one product, and once more by columns for another."""
         share = _SCALE_BYTES.get(self.recipe)
@@ -73,6 +77,30 @@ class _Matmul(torch.autograd.Function):
             for_weights = joined.split([len(weight) for weight in weights])
         pairs = zip(weights, needs[ctx.count :], strict=True)
         return None, for_x, *for_weights, *(gradient.new_empty(len(weight)) if need else None for weight, need in pairs)
+
+
+class _GroupedMatmul(torch.autograd.Function):
+    """GroupedLinear keeps FP8 copies of its weights in both layouts, also under FSDP2."""
+
+    @staticmethod
+    def forward(ctx: Any, matmul: Matmul, rows: Tensor, weights: Tensor, keeps_originals: bool) -> Tensor:
+        kept = matmul.quantize(rows, 1 if weights.requires_grad else 0)
+        by_rows = matmul.quantize(rows, 1)
+        ctx.save_for_backward(*matmul.quantize(weights, 2), *kept, *([weights] if keeps_originals else []))
+        ctx.matmul, ctx.dtype = matmul, compute_dtype(rows)
+        return _product(by_rows[0], (len(rows), weights.shape[1]), weights.shape[2], ctx.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        weights, operands = ctx.saved_tensors[0], ctx.matmul.quantize(gradient, 2)
+        _, outputs, inputs = weights.shape
+        _, needs_rows, needs_weights, _ = ctx.needs_input_grad
+        for_rows = _product(operands[0], (len(gradient), inputs), outputs, ctx.dtype) if needs_rows else None
+        if not needs_weights:
+            return None, for_rows, None, None
+        _product(operands[0], (outputs, inputs), len(gradient), ctx.dtype)  # The FLOPs of all experts' gradients.
+        # It gives a gradient for each expert, which autograd stacks.
+        return None, for_rows, weights.new_empty(weights.shape, dtype=ctx.dtype).clone(), None
 
 
 def normalize(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -14,12 +14,16 @@ from composer_ext.core.fp8.abilities import alignment
 from composer_ext.core.fp8.backend import Backend, FusedLayer, Recompute
 from composer_ext.core.fp8.padding import call_padded
 from composer_ext.core.fusion.spec import Fusion
+from composer_ext.core.grouped.groups import Groups
+from composer_ext.core.grouped.matmul import GroupedMatmul, stacked
 from composer_ext.core.options import Options
 from composer_ext.errors import ComposerExtError
 from composer_ext.planner.te_kernels import Matmul, WeightUse, activate, normalize, recomputing
 
 # The oldest release that we have seen quantize a weight again under FSDP2, and recompute a feed-forward by itself.
 _KNOWN_RELEASE = Version("2.19")
+# Earlier releases run experts without FP8. compat/te.py says so too, but can't be imported without TE.
+_FIRST_THAT_GROUPS = Version("2.3")
 
 
 class ModelledTE(Backend):
@@ -37,6 +41,9 @@ class ModelledTE(Backend):
         converted = _Linear(layer.in_features, layer.out_features, bias=False, device="meta")
         converted.weight, converted.bias, converted.backend = layer.weight, layer.bias, self
         return converted
+
+    def grouped_matmul(self) -> GroupedMatmul:
+        return _Grouped(self) if _te_version() >= _FIRST_THAT_GROUPS else GroupedMatmul()
 
     def is_native(self, module: nn.Module) -> bool:
         if type(module).__module__.startswith("transformer_engine"):
@@ -71,6 +78,20 @@ class _Linear(nn.Linear):
             return super().forward(input)
         matmul = Matmul(self.backend.weight_use(), self.backend.options.recipe)
         return call_padded(lambda x: matmul.run(x, [self.weight], [self.bias]), input, alignment(matmul.recipe))
+
+
+class _Grouped(GroupedMatmul):
+    def __init__(self, backend: ModelledTE) -> None:
+        self.recipe = "tensorwise" if backend.options.recipe == "delayed" else backend.options.recipe
+        self.tile, self._backend = alignment(self.recipe), backend
+        self._is_older = _te_version() < _KNOWN_RELEASE
+
+    @torch.compiler.disable
+    def __call__(self, module: nn.Module, rows: Tensor, weights: Sequence[Tensor], groups: Groups) -> Tensor:
+        if not self._backend.switch.on:
+            return super().__call__(module, rows, weights, groups)
+        whole = stacked(weights, groups).contiguous()
+        return Matmul("kept", self.recipe).run_grouped(rows, whole, keeps_originals=self._is_older)
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """What a trace gives: one microbatch as stretches of work between marks. No sharding has been applied to it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -33,6 +33,8 @@ class Work(NamedTuple):
     net: tuple[int, ...]
     seconds: float
     flops: int
+    waiting: float = 0.0
+    """Those of its seconds in which it waits for other ranks' activations, or for the host."""
 
 
 class Mark(NamedTuple):
@@ -47,6 +49,10 @@ Timeline = list[Work | Mark]
 
 def seconds(timeline: Timeline) -> float:
     return sum(item.seconds for item in timeline if isinstance(item, Work))
+
+
+def waiting(timeline: Timeline) -> float:
+    return sum(item.waiting for item in timeline if isinstance(item, Work))
 
 
 def flops(timeline: Timeline) -> int:
@@ -73,18 +79,26 @@ def stretches(timeline: Timeline, blocks: Sequence[str]) -> list[tuple[Timeline,
     return [*zip(forwards, reversed(backwards), strict=True)]
 
 
-def with_offload(timeline: Timeline, block: str) -> Timeline:
-    """The timeline if all that `block` keeps waited in host memory from its forward to its backward."""
-    start, end, back = Mark("forward_start", block), Mark("forward_end", block), Mark("backward_start", block)
-    if back not in timeline:
-        return timeline
-    # Its output stays and its input goes, and the two are of one size.
-    nets = [item.net for item in between(timeline, start, end) if isinstance(item, Work)]
-    kept = tuple(map(sum, zip(*nets, strict=True)))
-    result = timeline.copy()
-    result.insert(result.index(back) + 1, Work(kept, kept, 0, 0))
-    result.insert(result.index(end) + 1, Work((0,) * len(kept), tuple(-size for size in kept), 0, 0))
-    return result
+def net(timeline: Timeline) -> tuple[int, ...]:
+    """The change in each of TRACED."""
+    return tuple(sum(item.net[kind] for item in timeline if isinstance(item, Work)) for kind in range(len(TRACED)))
+
+
+def with_blocks(plain: Timeline, blocks: Mapping[str, tuple[str, Timeline, Timeline]]) -> Timeline:
+    """`plain` with each block replaced by the forward and backward of an equal one, which come after its name."""
+    head, *old, tail = stretches(plain, [*blocks])
+    forward, backward = [head[0]], [head[1]]
+    for (name, (source, *own)), (old_forward, old_backward) in zip(blocks.items(), old, strict=True):
+        renamed = [[_renamed(item, source, name) for item in stretch] for stretch in own]
+        # Traced alone, a block may let go of a tensor only after its backward's last mark.
+        rest = tuple(a - b for a, b in zip(net(old_forward + old_backward), net(own[0] + own[1]), strict=True))
+        forward.append(renamed[0])
+        backward.append([*renamed[1], Work((0,) * len(rest), rest, 0, 0)])
+    return [item for stretch in (*forward, *tail, *reversed(backward)) for item in stretch]
+
+
+def _renamed(item: Work | Mark, old: str, new: str) -> Work | Mark:
+    return Mark(item.event, new + item.name.removeprefix(old)) if isinstance(item, Mark) else item
 
 
 def short_name(name: str) -> str:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from composer_ext.compat.tracing import FakeTensorMode, tree_flatten, tree_map_only
+from composer_ext.compat.tracing import FakeTensor, FakeTensorMode, tree_flatten, tree_map_only
 from composer_ext.core.fp8.convert import load_backend
 from composer_ext.core.options import Options
 from composer_ext.core.transform import transform
@@ -19,7 +20,7 @@ from composer_ext.errors import ComposerExtError, first_line
 from composer_ext.planner.compiled import tracing_backend
 from composer_ext.planner.fakes import AsOnCuda, RealPositions, storageless_copy, untraceable
 from composer_ext.planner.recorder import Recorder
-from composer_ext.planner.timeline import ROOT, Mark, Timeline, between, with_offload
+from composer_ext.planner.timeline import ROOT, Mark, Timeline, between
 from composer_ext.planner.workload import Workload
 
 
@@ -63,14 +64,18 @@ class Tracer:
     def whole(self, options: Options, units: Iterable[str], in_fp8: bool = True) -> Timeline:
         """One microbatch, with marks round the blocks and `units`."""
 
-        def note_arguments(block: nn.Module, args: Any, kwargs: Any) -> None:
+        as_fake = cache(lambda tensor: _Layout.of(tensor).make())
+
+        def note_arguments(block: nn.Module, args: Any, kwargs: Any) -> Any:
             self._arguments[block] = tree_map_only(Tensor, _Layout.of, (args, kwargs))
+            # Positions may be real up to here. Dynamo's guards on a real tensor would fail anew in every block.
+            return tree_map_only(Tensor, lambda it: it if isinstance(it, FakeTensor) else as_fake(it), (args, kwargs))
 
         with self._recording(options, [*self.blocks, *units], ROOT) as (recorder, stack):
             stack.callback(setattr, self._applied.switch, "on", self._applied.switch.on)
             self._applied.switch.on &= in_fp8
             for block in self.blocks.values():
-                stack.enter_context(block.register_forward_pre_hook(note_arguments, with_kwargs=True))
+                stack.enter_context(block.register_forward_pre_hook(note_arguments, with_kwargs=True, prepend=True))
             recorder.mark("forward_start", ROOT)
             with self._autocast():
                 outputs = self.model(self._batch)
@@ -80,7 +85,7 @@ class Tracer:
             _backward(loss["total"] if isinstance(loss, dict) and "total" in loss else loss)
             recorder.mark("backward_end", ROOT)
         self.carried = tensor_bytes(tree_flatten(outputs)[0])
-        return self._offloaded(recorder.timeline, options)
+        return recorder.timeline
 
     def block(self, name: str, options: Options, units: Iterable[str]) -> tuple[Timeline, Timeline]:
         """One block's forward and backward, on the arguments that it got in the last whole trace."""
@@ -100,7 +105,7 @@ class Tracer:
             _backward(loss)
             recorder.mark("backward_end", ROOT)
             del shared
-        timeline = self._offloaded(recorder.timeline, options)
+        timeline = recorder.timeline
         return (
             between(timeline, Mark("forward_start", name), Mark("forward_end", ROOT))[:-1],
             between(timeline, Mark("backward_start", name), Mark("backward_end", name)),
@@ -168,16 +173,6 @@ class Tracer:
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast("cpu", torch.bfloat16, enabled=self._job.autocast, cache_enabled=False)
-
-    def _offloaded(self, timeline: Timeline, options: Options) -> Timeline:
-        """Fake tensors have no host to go to. On a CPU, moving there frees nothing."""
-        if not (options.checkpoint.offload and self._job.hardware.cuda):
-            return timeline
-        names = [*self.blocks]
-        for region in self._applied.regions:
-            if region.part == "block":
-                timeline = with_offload(timeline, names[region.block_index])
-        return timeline
 
 
 def tensor_bytes(values: Iterable[Any]) -> int:

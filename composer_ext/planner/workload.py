@@ -1,15 +1,19 @@
 """What is to be planned: a model with its optimizers, one microbatch, and the machines."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from composer_ext.compat.tracing import tree_flatten
 from composer_ext.core.options import Options
 from composer_ext.core.precision import outer_precision
+from composer_ext.errors import ComposerExtError
+from composer_ext.parallel.cp_options import allowed_degrees
 from composer_ext.parallel.fsdp_options import FSDPSettings
 from composer_ext.parallel.layout import RankLayout
 from composer_ext.parallel.run_context import RunContext
@@ -30,13 +34,17 @@ class FSDPSetup:
     adjustable: bool = True
     """Whether the planner may choose units and resharding."""
     fsdp2: bool = True
+    may_reduce_early: bool = False
+    """Whether the planner may reduce gradients after every microbatch, in place of holding them."""
 
     @classmethod
     def of(cls, settings: FSDPSettings, ranks: RankLayout, precision: str | None, microbatches: int) -> "FSDPSetup":
         copies, shards = ranks.replicas, ranks.shards
         gather, reduce = settings.dtypes(precision, microbatches) if precision else ("fp32", "fp32")
         holds = microbatches > 1 and not settings.reduce_every_microbatch
-        return cls(copies, shards, settings.reshards, _DTYPES[gather], _DTYPES[reduce], holds, adjustable=shards > 1)
+        setup = cls(copies, shards, settings.reshards, _DTYPES[gather], _DTYPES[reduce], holds, adjustable=shards > 1)
+        left_open = "reduce_every_microbatch" not in settings.model_fields_set
+        return replace(setup, may_reduce_early=holds and left_open and shards > 1)
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,19 @@ class Workload:
     """None on one device and under DDP."""
     autocast: bool = False
     """Whether matmuls run in 16 bits."""
+    context_degree: int = 1
+    """How many ranks split each sequence. The model has been told, and takes its part of `batch` by itself."""
+    higher_degrees: Sequence[int] = ()
+    """The others that this run allows, in rising order."""
+
+    @property
+    def must_hold_gradients(self) -> bool:
+        return self.sharding is not None and self.sharding.holds_gradients and not self.sharding.may_reduce_early
+
+    @property
+    def samples(self) -> int:
+        """In the microbatch."""
+        return next((len(leaf) for leaf in tree_flatten(self.batch)[0] if getattr(leaf, "ndim", 0)), 1)
 
     @property
     def shards(self) -> int:
@@ -60,7 +81,7 @@ class Workload:
 
 
 def workload_for(
-    context: RunContext, options: Options, model: nn.Module, optimizers: Sequence[Optimizer], hardware: Hardware
+    context: RunContext, options: Options, model: Any, optimizers: Sequence[Optimizer], hardware: Hardware
 ) -> Workload:
     """The job that `composer-ext train` makes of a YAML."""
     ranks, microbatches = context.ranks, context.microbatches
@@ -70,7 +91,21 @@ def workload_for(
     shape = context.microbatch_size, context.sequence_length
     batch = {key: torch.empty(shape, dtype=torch.long, device="meta") for key in keys}
     autocast = precision not in (None, "fp32")
-    return Workload(model, optimizers, batch, microbatches, hardware, ranks.world_size, sharding, autocast)
+    job = Workload(model, optimizers, batch, microbatches, hardware, ranks.world_size, sharding, autocast)
+    degree, samples = ranks.context_parallel_size, context.device_batch_size * ranks.data_parallel_size
+    higher = [d for d in context_degrees(model, context.sequence_length, ranks.world_size, samples) if d > degree]
+    model.split_sequences(degree, context.sequence_length)
+    return replace(job, context_degree=degree, higher_degrees=higher)
+
+
+def context_degrees(model: Any, length: int, world_size: int, samples: int) -> list[int]:
+    """The context-parallel degrees that suit the model and a batch of `samples`. This leaves the model split."""
+    degrees = []
+    for degree in allowed_degrees(model.attention_heads or 1, length, world_size):
+        with suppress(ComposerExtError):
+            model.split_sequences(degree, length)
+            degrees.append(degree)
+    return [degree for degree in degrees if samples % (world_size // degree) == 0]
 
 
 def running_precision(precision: str, options: Options, hardware: Hardware) -> str | None:

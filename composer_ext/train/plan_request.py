@@ -1,7 +1,9 @@
 """From a YAML and the command's flags to a plan."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -10,18 +12,25 @@ from composer_ext.core.fp8.abilities import BACKENDS
 from composer_ext.core.fusion.compile_around import compiled_where_it_pays
 from composer_ext.core.options import Options
 from composer_ext.core.sizes import format_size, parse_size
-from composer_ext.environment.gpus import GPU, find_gpu, match_gpu
+from composer_ext.environment.gpus import GPU, find_gpu
+from composer_ext.environment.run_spec import without_fp8
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.optim.build import build_optimizer
 from composer_ext.parallel.layout import RankLayout
+from composer_ext.parallel.run_context import RunContext
 from composer_ext.planner import machine
+from composer_ext.planner.advice import OverBudgetError, higher_degree, tokens_too_many
 from composer_ext.planner.hardware import CPU, GPUS_A_NODE, for_gpu
 from composer_ext.planner.microbatch import Goal, find_microbatch
 from composer_ext.planner.planner import Planner
-from composer_ext.planner.workload import workload_for
+from composer_ext.planner.workload import Workload, context_degrees, workload_for
 from composer_ext.train.config.run import RunConfig
-from composer_ext.train.context import run_context
+from composer_ext.train.context import prepare_model, run_context
 from composer_ext.train.models.build import build_model
+from composer_ext.train.models.language_model import LanguageModel
+
+# With this many times the tokens that fit, no search among plans can help.
+_CLEARLY_TOO_MANY = 1.25
 
 
 @dataclass(frozen=True)
@@ -36,45 +45,85 @@ class PlanRequest:
 
 
 def prepare(config: RunConfig, request: PlanRequest) -> tuple[Planner, int]:
-    """The planner for the microbatch size that was given or found, and the budget in bytes."""
+    """The planner for the microbatch size and context-parallel degree that were given or found, and the budget."""
     # The plan is for a budget, so llm-foundry's checkpointing keys give way to it as they would in training.
     given = config.algorithms.get("fp8_ckpt", {"fp8": {"backend": "none"}}) or {}
     given = {**given, "budget": request.budget or given.get("budget") or "auto"}
     config = config.model_copy(update={"algorithms": {**config.algorithms, "fp8_ckpt": given}})
-    assert config.fp8_ckpt is not None
-    gpu = _gpu(request.gpu, config.fp8_ckpt)
-    options = _runnable(config.fp8_ckpt, gpu)
-    world_size = request.world_size or max(torch.cuda.device_count(), 1)
-    ranks_per_node = min(world_size, GPUS_A_NODE)
-    context = run_context(config, RankLayout.of(config.fsdp_config, world_size, ranks_per_node))
-    hardware = for_gpu(gpu, context.ranks.ranks_in_a_collective) if gpu else CPU
-    if request.reserve is not None:
-        hardware = replace(hardware, reserve=request.reserve)
-    budget = _budget(str(options.budget), gpu, ranks_per_node)
-
     # Stand-ins: the tokenizer would have to be downloaded, and only says where documents end.
     model = build_model(config.model, meta=True, weights=False, eos_token_id=0)
-    if gpu:
-        options = compiled_where_it_pays(options, model)
-    optimizer = build_optimizer(config.optimizer, model)
+    prepare_model(model, config)
+    run = PlannedRun(config, request, model)
 
     @cache
-    def planner_for(size: int) -> Planner:
-        job = workload_for(replace(context, microbatch_size=size), options, model, [optimizer], hardware)
-        return Planner(job, options)
+    def planner_for(degree: int, size: int) -> Planner:
+        return Planner(run.workload(degree, size), run.options)
 
-    size = context.microbatch_size
-    if goal := request.microbatch or ("largest" if config.device_train_microbatch_size == "auto" else None):
+    degree = config.context_parallel_degree
+    if config.cp_config is None:  # With fewer samples than ranks, sequences must be split.
+        length = run_context(config, RankLayout()).sequence_length
+        degree = min(context_degrees(run.model, length, run.world_size, config.global_train_batch_size), default=1)
+    goal = request.microbatch or ("largest" if config.device_train_microbatch_size == "auto" else None)
+    size = 1 if goal else run.context(degree).microbatch_size
+    if config.cp_config is None and run.gpu:
+        degree = _degree_that_fits(lambda degree: planner_for(degree, size), degree, run.budget)
+    if goal:
         notice(f"Looking for the {goal} microbatch. Each size that is tried takes a plan of its own.")
-        size = find_microbatch(planner_for, context.device_batch_size, budget, goal)
-    return planner_for(size), budget
+        size = find_microbatch(partial(planner_for, degree), run.context(degree).device_batch_size, run.budget, goal)
+    return planner_for(degree, size), run.budget
+
+
+class PlannedRun:
+    """A config on the machines that a request names. `model` is the config's, on the meta device."""
+
+    def __init__(self, config: RunConfig, request: PlanRequest, model: LanguageModel) -> None:
+        self.config, self.model, self._request = config, model, request
+        options = config.block_options or without_fp8(config.compile_config)
+        self.gpu = _gpu(request.gpu, options)
+        options = _runnable(options, self.gpu)
+        self.options = compiled_where_it_pays(options, model) if self.gpu else options
+        self.world_size = request.world_size or max(torch.cuda.device_count(), 1)
+        self._ranks_per_node = min(self.world_size, GPUS_A_NODE)
+        self.budget = _budget(options.budget or "auto", self.gpu, self._ranks_per_node)
+        self._optimizer = build_optimizer(config.optimizer, model)
+
+    def context(self, degree: int) -> RunContext:
+        ranks = RankLayout.of(self.config.fsdp_config, self.world_size, self._ranks_per_node, 0, degree)
+        return run_context(self.config, ranks)
+
+    def workload(self, degree: int, size: int) -> Workload:
+        """For a context-parallel degree and a microbatch size."""
+        context, hardware = replace(self.context(degree), microbatch_size=size), CPU
+        if self.gpu:
+            here = self._request.gpu is None and torch.cuda.is_available()
+            host = machine.host_memory(self._ranks_per_node) if here else machine.assumed_host_memory(self.gpu)
+            hardware = for_gpu(self.gpu, context.ranks, host)
+        if self._request.reserve is not None:
+            hardware = replace(hardware, reserve=self._request.reserve)
+        return workload_for(context, self.options, self.model, [self._optimizer], hardware)
+
+
+def _degree_that_fits(planner_for: Callable[[int], Planner], degree: int, budget: int) -> int:
+    """Sequences are split further only where even one sample would not fit: a smaller microbatch costs less."""
+    while (planner := planner_for(degree)).job.higher_degrees:
+        factor = tokens_too_many(planner.job, budget, planner.with_few_activations())
+        if factor < _CLEARLY_TOO_MANY:
+            try:
+                planner.plan(budget)
+                break
+            except OverBudgetError as error:
+                factor = tokens_too_many(planner.job, budget, error.smallest)
+        if not planner.job.samples < factor < math.inf:
+            break
+        degree = higher_degree(planner.job, factor)
+    return degree
 
 
 def _gpu(name: str | None, options: Options) -> GPU | None:
     if name is not None:
         return None if name.strip().lower() == "cpu" else find_gpu(name)
     if torch.cuda.is_available():
-        return match_gpu(torch.cuda.get_device_name()) or find_gpu(torch.cuda.get_device_name())
+        return machine.gpu_here()
     if not BACKENDS[options.fp8.fallback or options.fp8.backend].needs_fp8_gpu:
         return None
     warn(

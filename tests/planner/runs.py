@@ -14,9 +14,14 @@ import torch.distributed
 from torch.distributed.tensor import DTensor
 from torch.profiler import ProfilerActivity, profile
 
+from composer_ext.core.options import Options
+from composer_ext.planner.hardware import CPU
+from composer_ext.planner.planner import Planner
+from composer_ext.planner.workload import Workload
 from composer_ext.train.build import build_trainer
 from composer_ext.train.config.load import load_config
 from composer_ext.train.plan_request import PlanRequest, prepare
+from tests.tiny import tokens
 
 SMALL = [
     "model.d_model=64",
@@ -46,6 +51,13 @@ def planner_for(*overrides, **request):
     return prepare(small(*overrides), PlanRequest(**{"gpu": "cpu", "budget": "1GiB", **request}))[0]
 
 
+def tiny_planner(model, optimizer=None, hardware=CPU, sharding=None, microbatches=1, **options):
+    optimizer = optimizer or torch.optim.SGD(model.parameters())
+    ranks = sharding.shards if sharding else 1
+    job = Workload(model, [optimizer], tokens(4, 64), microbatches, hardware, ranks, sharding)
+    return Planner(job, Options(fp8={"backend": "none"}, **options))
+
+
 def budget_at(planner, position):
     """From 0, the least that fits, to 1, what no checkpointing needs."""
     least, most = 1.002 * planner.least(), planner.without_a_plan("none").peak
@@ -58,6 +70,25 @@ def llama(folder):
 
     sizes = {"num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
     LlamaConfig(vocab_size=512, hidden_size=64, intermediate_size=176, **sizes).save_pretrained(folder)
+    return from_folder(folder)
+
+
+def with_models(overrides, folder):
+    """LLAMA among the overrides stands for that model, and MIXTURE:family for one of tests/mixtures.py."""
+
+    def expanded(override):
+        if not override.startswith("MIXTURE:"):
+            return llama(folder) if override == "LLAMA" else [override]
+        from tests.mixtures import config_of
+
+        sizes = {"vocab_size": 512, "hidden_size": 64, "num_hidden_layers": 3, "max_position_embeddings": 256}
+        config_of(override.partition(":")[2], experts=8, **sizes).save_pretrained(folder)
+        return from_folder(folder)
+
+    return [item for override in overrides for item in expanded(override)]
+
+
+def from_folder(folder):
     return ["model=null", f"model={{name: hf_causal_lm, pretrained: false, pretrained_model_name_or_path: {folder}}}"]
 
 
@@ -66,6 +97,7 @@ class Measured(NamedTuple):
     predicted: int
     peak: int
     settings: dict
+    reduces_early: bool
 
     @property
     def error(self):
@@ -73,17 +105,17 @@ class Measured(NamedTuple):
 
 
 def measure(position, overrides):
-    """Train with `budget` at that position, on the ranks that there are. LLAMA among the overrides picks that model."""
+    """Train with `budget` at that position, on the ranks that there are."""
     world_size = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
     quiet = contextlib.redirect_stderr(io.StringIO())
     with quiet, warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as folder:
-        overrides = [item for given in overrides for item in (llama(folder) if given == "LLAMA" else [given])]
+        overrides = with_models(overrides, folder)
         budget = budget_at(planner_for(*overrides, world_size=world_size), position)
         trainer = build_trainer(small(*overrides, f"algorithms.fp8_ckpt.budget={budget}B"))
         peak = measure_trainer(trainer)
         plan = json.loads(trainer.state.algorithms[-1].budget.stored_plan())
         trainer.close()
-    return Measured(budget, plan["peak_bytes"], peak, plan["settings"])
+    return Measured(budget, plan["peak_bytes"], peak, plan["settings"], plan["reduces_early"])
 
 
 def measure_each(cases):
@@ -107,13 +139,15 @@ def levels(function):
 
     The profiler misses it when gloo's thread is the last to let go of a buffer. That happens only to one that FSDP
     drops just as its collective ends, so it counts as freed then.
+
+    Each checkpoint's copy of the random generator's state is left out. It is 5 kB, and never on a GPU.
     """
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         function()
-    allocations, collective_ends = [], []
+    allocations, collective_ends, generator_state = [], [], torch.get_rng_state().nbytes
 
     def visit(event, in_fsdp):
-        if event.name == "[memory]":
+        if event.name == "[memory]" and abs(event.extra_fields.alloc_size) != generator_state:
             allocations.append((event.start_time_ns, event.extra_fields.alloc_size, event.extra_fields.ptr, in_fsdp))
         elif event.name.startswith("c10d::"):
             collective_ends.append(event.end_time_ns)

@@ -1,6 +1,7 @@
 """`budget` in real runs."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from composer_ext.planner.workload import FSDPSetup
 from composer_ext.train.build import build_trainer
 from tests import tiny
 from tests.expect import raises, warns
-from tests.planner.runs import COMPILED, EMULATED, EVERY_MICROBATCH, FSDP, measure, measure_each, measure_trainer, small
+from tests.planner.runs import COMPILED, EMULATED, FSDP, measure, measure_each, measure_trainer, small
 from tests.ranks import run_ranks
 
 BUDGET = "algorithms.fp8_ckpt.budget"
@@ -45,12 +46,18 @@ def test_the_peak_is_predicted_within_2_percent(overrides):
     assert run.settings["checkpoint"] not in ({"targets": "all"}, {"targets": "none"})
 
 
+@pytest.mark.slow
+def test_the_peak_of_a_mixture_of_experts_is_predicted():
+    assert_predicted(measure(0.4, ["MIXTURE:qwen3_moe"]))
+
+
 def test_two_ranks_get_one_plan_and_its_predicted_peak():
     wide = ["model.d_model=128", "model.n_layers=2", "max_seq_len=16", "device_train_microbatch_size=2"]
-    cases = [(0, [FSDP, EVERY_MICROBATCH, *wide]), (0.5, [FSDP, "device_train_microbatch_size=2"])]
+    cases = [(0, [FSDP, *wide]), (0.5, [FSDP, "device_train_microbatch_size=2"])]
     first, second = run_ranks(2, measure_each, cases)
     assert [run.settings for run in first] == [run.settings for run in second]
     assert "fsdp_units" in first[0].settings
+    assert first[0].reduces_early
     for run in first + second:
         assert_predicted(run)
 
@@ -148,6 +155,18 @@ def test_a_plan_of_format_1_is_taken_over_whatever_options_were_added_since():
     trainer.close()
     assert [(region.block_index, region.part) for region in algorithm.applied.regions] == [(1, "ffn")]
     assert budget_module._as_stored(FSDPSetup(1, 8, True, torch.bfloat16, torch.float32, True)) == FORMAT_1_SHARDING
+
+
+def test_a_plan_of_format_2_is_taken_over_unless_it_needs_what_this_run_lacks():
+    trainer = build_trainer(small(f"{BUDGET}=1GiB"))
+    trainer.close()
+    budget, fresh = trainer.state.algorithms[-1].budget, stored(trainer)
+    kept = json.loads((Path(__file__).parent / "plan-2.json").read_text())
+    for needs in ({"reduces_early": True}, {"host_bytes": 1}):
+        budget.restore(json.dumps(kept | needs))
+        assert stored(trainer) == fresh
+    budget.restore(json.dumps(kept))
+    assert budget.options.checkpoint.offload == "first-2"
 
 
 def test_auto_on_a_gpu_leaves_room_for_what_torch_does_not_allocate(monkeypatch):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from composer_ext.compat.tracing import FakeTensor, FakeTensorMode
-from composer_ext.core.options import Options
+from composer_ext.core.recompute import compiling
 from composer_ext.core.selectors import select
 from composer_ext.core.sizes import parse_size
 from composer_ext.core.transform import Applied
@@ -16,11 +16,9 @@ from composer_ext.planner.advice import OverBudgetError
 from composer_ext.planner.fakes import RealPositions
 from composer_ext.planner.hardware import CPU
 from composer_ext.planner.microbatch import find_microbatch
-from composer_ext.planner.planner import Planner
 from composer_ext.planner.replay import Phase, Replay
-from composer_ext.planner.search import TOLERANCE
+from composer_ext.planner.search import TOLERANCE, Variant
 from composer_ext.planner.timeline import (
-    ACTIVATIONS,
     BUFFERS,
     COPIES,
     GATHERED,
@@ -38,7 +36,7 @@ from composer_ext.train.config.load import load_config
 from composer_ext.train.plan_request import PlanRequest, prepare
 from tests.expect import raises, warns
 from tests.planner import published
-from tests.planner.runs import EVERY_MICROBATCH, FSDP, budget_at, planner_for, small
+from tests.planner.runs import EVERY_MICROBATCH, FSDP, budget_at, llama, planner_for, small, tiny_planner
 from tests.tiny import QUICK_COMPILE, Block, Tiny, tokens
 
 OPTION = "algorithms.fp8_ckpt."
@@ -50,12 +48,6 @@ TWO_BLOCKS = "model.n_layers=2"
 @pytest.fixture(scope="module")
 def sharded():
     return planner_for(FSDP, "device_train_microbatch_size=2", world_size=2)
-
-
-def tiny_planner(model, optimizer=None, hardware=CPU, sharding=None, **options):
-    optimizer = optimizer or torch.optim.SGD(model.parameters())
-    job = Workload(model, [optimizer], tokens(4, 64), 1, hardware, sharding.shards if sharding else 1, sharding)
-    return Planner(job, Options(fp8={"backend": "none"}, **options))
 
 
 def by_kind(*overrides, targets="none", **request):
@@ -85,6 +77,13 @@ def test_more_memory_is_faster_and_the_stages_add_up_to_the_whole_trace(sharded)
     for budget, plan in zip(budgets, plans, strict=True):
         assert CPU.with_reserve(plan.estimate.peak) <= budget
         assert max(row.peak for row in plan.rows) == pytest.approx(plan.estimate.peak, rel=0.01)
+
+
+def test_the_quick_estimate_from_single_blocks_agrees_with_the_whole_trace():
+    planner = tiny_planner(Tiny(depth=5, dropout=0))
+    quick = planner.without_a_plan("all")
+    whole = planner.estimate(planner.options.updated({"checkpoint": {"targets": "all"}}))
+    assert (quick.peak, quick.step_seconds) == pytest.approx((whole.peak, whole.step_seconds), rel=0.005)
 
 
 def test_no_choice_of_whole_blocks_that_fits_is_estimated_over_1_percent_faster(sharded):
@@ -132,7 +131,7 @@ def test_budgets_are_held_against_the_memory_that_torch_sees():
 
 
 def test_an_impossible_budget_names_one_that_fits_and_what_to_change(sharded):
-    with raises("over-budget", "reduce_every_microbatch") as caught:
+    with raises("over-budget", "device_train_microbatch_size=1") as caught:
         sharded.plan(2**20)
     least = parse_size(re.search(r"would fit is (\S+)\.$", caught.value.problem)[1])
     assert CPU.with_reserve(sharded.plan(least).estimate.peak) <= least
@@ -150,7 +149,7 @@ def test_under_auto_the_advice_is_not_a_larger_budget():
 def test_the_whole_trace_overrules_stages_that_promise_too_much():
     planner = tiny_planner(Tiny(dropout=0))
     budget = budget_at(planner, 0.5)
-    chain = planner.search.chains[None]
+    chain = planner.search.problems[Variant()].chain
     chain.stages[:] = [stage._replace(need=stage.need - 150_000) for stage in chain.stages]
     assert CPU.with_reserve(planner.plan(budget).estimate.peak) <= budget
 
@@ -268,11 +267,8 @@ def test_the_steps_outside_the_fp8_schedule_must_fit_too():
     assert sum(late.values()) > sum(always.values())
 
 
-def test_on_a_gpu_dropout_in_attention_keeps_no_scores_and_offloading_frees_inputs():
-    plain = by_kind(gpu="h100", targets="all")
-    assert by_kind("model.attn_config.attn_pdrop=0.1", gpu="h100", targets="all") == plain
-    offloaded = by_kind(f"{OPTION}checkpoint.offload=true", gpu="h100", targets="all")
-    assert plain[ACTIVATIONS] - offloaded[ACTIVATIONS] >= 4 * 64 * 64 * 4
+def test_on_a_gpu_dropout_in_attention_keeps_no_scores():
+    assert by_kind("model.attn_config.attn_pdrop=0.1", gpu="h100", targets="all") == by_kind(gpu="h100", targets="all")
 
 
 @pytest.mark.slow
@@ -282,6 +278,14 @@ def test_compiled_blocks_on_a_gpu_may_get_the_compilers_own_budget():
     shared = [plan for plan in settings if "activation_memory_budget" in plan]
     assert shared
     assert all(len(select(plan["targets"], 4)) < 4 for plan in shared)
+
+
+@pytest.mark.slow
+def test_compiled_blocks_share_their_graphs_in_a_trace(tmp_path, monkeypatch):
+    monkeypatch.setattr(compiling, "_MOST_GRAPHS", 2)
+    planner = planner_for(*llama(tmp_path), TE, gpu="h100")
+    assert planner.options.compile is True
+    assert planner.estimate(planner.options).recompute_fraction > 0
 
 
 @pytest.mark.slow

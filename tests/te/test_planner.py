@@ -8,6 +8,7 @@ import torch
 from packaging.version import Version
 from torch.distributed.device_mesh import init_device_mesh
 
+from composer_ext.compat.te import GROUPS_WITH_CURRENT_SCALES
 from composer_ext.core.options import Options
 from composer_ext.core.transform import transform
 from composer_ext.parallel.shard import shard
@@ -15,6 +16,7 @@ from composer_ext.planner.hardware import CPU
 from composer_ext.planner.timeline import ROOT, Mark, Work
 from composer_ext.planner.tracer import Tracer
 from composer_ext.planner.workload import FSDPSetup, Workload
+from tests.mixtures import mixture
 from tests.planner.runs import levels
 from tests.ranks import run_ranks
 from tests.te.conftest import EVERY_RECIPE
@@ -25,17 +27,28 @@ def options_for(recipe, fuse=True, **checkpoint):
     return Options(fp8={"backend": "te", "recipe": recipe, "fuse": fuse}, checkpoint=checkpoint)
 
 
-def predicted(options, sharding=None):
-    tracer = Tracer(Workload(Tiny(width=128, dropout=0), [], tokens(2, 128), 1, CPU, sharding=sharding), options)
+def dense():
+    return Tiny(width=128, dropout=0)
+
+
+def with_experts():
+    model = Tiny()
+    model.model = mixture("mixtral", hidden_size=128, intermediate_size=256, output_router_logits=False)
+    model.model.register_forward_hook(lambda module, inputs, outputs: outputs.logits)
+    return model
+
+
+def predicted(options, sharding=None, build=dense):
+    tracer = Tracer(Workload(build(), [], tokens(2, 128), 1, CPU, sharding=sharding), options)
     timeline = tracer.whole(options, [])
     return sum(
         sum(item.net) for item in timeline[: timeline.index(Mark("forward_end", ROOT))] if isinstance(item, Work)
     )
 
 
-def measured(options, sharded=False):
+def measured(options, sharded=False, build=dense):
     """What a forward leaves for its backward."""
-    model, batch, outputs = Tiny(width=128, dropout=0), tokens(2, 128), []
+    model, batch, outputs = build(), tokens(2, 128), []
     applied = transform(model, options)
     if sharded:
         shard(model.model, applied.blocks, init_device_mesh("cpu", (2,), mesh_dim_names=("data_parallel_shard",)))
@@ -58,6 +71,12 @@ def measured(options, sharded=False):
 def test_what_a_forward_keeps(recipe, fuse, checkpoint):
     options = options_for(recipe, fuse, **checkpoint)
     assert predicted(options) == pytest.approx(measured(options), rel=0.02)
+
+
+@pytest.mark.skipif(not GROUPS_WITH_CURRENT_SCALES, reason="this TE runs experts without FP8")
+def test_what_experts_keep():
+    options = options_for("tensorwise", False, targets="none")
+    assert predicted(options, build=with_experts) == pytest.approx(measured(options, build=with_experts), rel=0.03)
 
 
 def test_under_fsdp2_recent_releases_keep_no_fp8_weight():
