@@ -21,6 +21,7 @@ IDS = {
     "gpu-missing": "The backend needs a GPU, and torch sees none.",
     "gpu-capability": "A GPU's compute capability does not suit FP8, or the recipe.",
     "gpu-count": "More local ranks were started than there are GPUs.",
+    "gpu-memory": "Whether the run fits the GPU's memory, and if not, settings with which it would.",
     "driver-version": "The NVIDIA driver is older than torch's CUDA.",
     "cuda-version": "torch's CUDA is absent, or too old for the GPU, the recipe or TE.",
     "cudnn-version": "cuDNN is too old for this TE.",
@@ -66,6 +67,7 @@ IDS = {
     "probe-accuracy": "`--probe`: the error against no FP8 is within bounds.",
     "rehearsal": "`--rehearse`: the miniature trains, evaluates, saves and resumes.",
     "rehearsal-changes": "`--rehearse`: what was shrunk or left out.",
+    "rehearsal-example": "`--rehearse`: the first fine-tuning example, with its learnt tokens marked.",
     "rehearsal-note": "`--rehearse`: a warning that the miniature gave, which may come from its size.",
 }
 

@@ -9,7 +9,7 @@ from composer_ext.core.fp8.abilities import alignment
 from composer_ext.core.options import CheckOptions, Options
 from composer_ext.environment.collect import collect
 from composer_ext.environment.findings import Finding, as_error, errors, known_ids
-from composer_ext.environment.layers import chosen, linears_of
+from composer_ext.environment.layers import candidates_of, chosen
 from composer_ext.environment.run_spec import Layer, RunSpec
 from composer_ext.environment.verdict import examine
 from composer_ext.errors import ComposerExtError, warn
@@ -30,6 +30,19 @@ def admit(options: Options, device_type: str, model: "nn.Module | None" = None) 
         return options
     job = RunSpec(options, layers=_convertible(model, options) if model is not None and device_type == "cuda" else None)
     return agree(job, device_type, waivers(options), enforce=options.check is not False).options
+
+
+def compiled_if_possible(options: Options, model: "nn.Module") -> Options:
+    """For a run on a GPU: `compile: auto` turned on where it pays, unless this machine can't compile."""
+    from composer_ext.core.fusion.compile_around import compiled_where_it_pays  # It imports torch.
+
+    if (compiled := compiled_where_it_pays(options, model)) is options:
+        return options
+    try:
+        return admit(compiled, "cuda", model)
+    except ComposerExtError as error:
+        warn(f"The blocks are not compiled, and so run slower. {error.cause} {error.fix}", id="not-compiled")
+        return options
 
 
 def agree(
@@ -63,7 +76,7 @@ def _convertible(model: "nn.Module", options: Options) -> tuple[Layer, ...] | No
     """Only for the rules on speed. What can't be converted is for the conversion to report, which knows the blocks."""
     multiple = alignment(options.fp8.recipe)
     with suppress(ComposerExtError):
-        layers = chosen(linears_of(model.named_modules()), options.fp8)
+        layers = chosen(candidates_of(model), options.fp8)
         return tuple(layer for layer in layers if layer.fits(multiple)) or None
     return None
 

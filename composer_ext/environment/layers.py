@@ -20,6 +20,24 @@ def linears_of(modules: Iterable[tuple[str, Any]]) -> Widths:
     return {name: widths for name, widths in found.items() if all(widths)}
 
 
+def candidates_of(model: Any) -> Widths:
+    """The linear layers converted by default: no router, adapter or wrapper. A layer's experts count as one."""
+    from composer_ext.compat.hf_peft import adapter_parts  # These import torch.
+    from composer_ext.core.experts import find_mixtures
+    from composer_ext.core.fp8.roles import better_without_fp8
+
+    modules, mixtures = dict(model.named_modules()), find_mixtures(model)
+    experts, skipped = {}, set()
+    for mixture in mixtures.values():
+        for name, group in mixture.experts.items():
+            outputs, inputs = next(weight for weight in group.parameters() if weight.dim() > 1).shape[-2:]
+            experts[name] = inputs, mixture.count * outputs
+            skipped.update(group.modules())
+    modules = {name: module for name, module in modules.items() if module not in skipped}
+    skipped = {*better_without_fp8([*modules.values()], mixtures), *filter(adapter_parts, modules.values())}
+    return linears_of((name, module) for name, module in modules.items() if module not in skipped) | experts
+
+
 def chosen(linears: Widths, options: FP8Options, other_modules: Iterable[str] | None = None) -> tuple[Layer, ...]:
     """The layers in numbered blocks that `options` leave in FP8.
 

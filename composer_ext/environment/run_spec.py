@@ -44,6 +44,8 @@ class RunSpec:
     head_size: int | None = None
     global_batch: int | None = None
     microbatch: int | None = None
+    context_degree: int = 1
+    """How many ranks split each sequence, and so share their samples."""
     libraries: tuple[str, ...] = ()
     """The distributions that the model is built with."""
 

@@ -143,8 +143,8 @@ def test_neither_help_nor_the_check_imports_torch_or_composer(site):
 
 
 def test_the_docs_list_every_id_and_the_source_can_give_each():
-    page = (ROOT / "docs/checker.md").read_text(encoding="utf-8")
-    assert dict(re.findall(r"^\| `([a-z0-9-]+)` \| (.+) \|$", page.partition("## Findings")[2], re.MULTILINE)) == IDS
+    page = (ROOT / "docs/findings.md").read_text(encoding="utf-8")
+    assert dict(re.findall(r"^\| `([a-z0-9-]+)` \| (.+) \|$", page, re.MULTILINE)) == IDS
     files = [file for file in (ROOT / "composer_ext").rglob("*.py") if file.name != "findings.py"]
     source = "".join(file.read_text(encoding="utf-8") for file in files)
     assert set(re.findall(r'(?<!\.)(?:Finding|_verdict|failure|from_error)\(\s*"([a-z0-9-]+)"', source)) <= IDS.keys()

@@ -25,7 +25,11 @@ class Sizes:
         if isinstance(config, MPTConfig):
             self.width, self.heads, self.depth = config.d_model, config.n_heads, config.n_layers
         else:
-            self._hf = build_model(config, meta=True, weights=False).config
+            built: Any = build_model(config, meta=True, weights=False)
+            self._hf = built.config
+            if built.lora:  # Saved adapters and numbered blocks would not fit a smaller model.
+                lora = {"peft_config": built.lora.for_any_size(built.model), "pretrained_lora_id_or_path": None}
+                self._config = HFConfig.model_validate(config.model_dump(exclude_unset=True) | lora)
             text = self._hf.get_text_config()
             self.width, self.heads, self.depth = text.hidden_size, text.num_attention_heads, text.num_hidden_layers
 

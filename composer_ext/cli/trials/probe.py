@@ -19,6 +19,7 @@ from composer_ext.core.transform import compare_fused_blocks, transform
 from composer_ext.environment.collect import collect
 from composer_ext.environment.facts import TE, Import
 from composer_ext.environment.findings import Finding
+from composer_ext.environment.gate import compiled_if_possible
 from composer_ext.environment.import_trial import loaded_libraries
 from composer_ext.environment.rules.hardware import duplicate_libraries
 from composer_ext.environment.run_spec import FP8_KEY, RunSpec
@@ -69,6 +70,8 @@ def probe(config: RunConfig, options: Options) -> list[Finding]:
     sizes = Sizes(config.model)
     settings = sizes.resized(depth=FEW_BLOCKS, vocabulary=_VOCABULARY)
     model = build_model(type(config.model).model_validate(settings), meta=False, eos_token_id=0).to(device)
+    if device.type == "cuda":
+        options = compiled_if_possible(options, model)
     shape = (_STEPS, _MICROBATCHES, 1, min(config.max_seq_len, 1024 if device.type == "cuda" else 64))
     tokens = torch.randint(_VOCABULARY, shape, generator=torch.Generator().manual_seed(0)).to(device)
 

@@ -74,6 +74,8 @@ def rehearse(config: RunConfig, options: Options) -> list[Finding]:
     if changes:
         findings.append(Finding("rehearsal-changes", "info", f"What the rehearsal changed: {'; '.join(changes)}."))
     notes = dict.fromkeys(str(warning.message) for warning in warned if warning.category is ComposerExtWarning)
+    if getattr(config.model, "pretrained", False):  # Only the miniature starts from random weights.
+        notes = dict.fromkeys(note for note in notes if not note.endswith("[auxiliary-loss-off]"))
     findings += [Finding("rehearsal-note", "info", f"The miniature warned: {note}") for note in notes]
     # Without the mirror's prefix, a path is the user's own.
     return [replace(found, message=found.message.replace(str(scratch / "data"), "")) for found in findings]

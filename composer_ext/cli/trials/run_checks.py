@@ -25,7 +25,7 @@ from composer_ext.train.config.overrides import with_value
 from composer_ext.train.config.run import RunConfig
 from composer_ext.train.preflight.examine import examine_config, is_buildable, with_startup
 from composer_ext.train.preflight.gate import yaml_waivers
-from composer_ext.train.preflight.startup import Startup, start_here, start_in_child
+from composer_ext.train.preflight.startup import Machines, Startup, start_here, start_in_child
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,14 @@ def check_up(request: CheckRequest) -> tuple[Facts | None, list[Finding]]:
         if not request.has_yaml:
             job = RunSpec(_options_alone(request.arguments), flash=FLASH in facts.packages)
             waive |= waivers(job.options)
-            facts, startup = _side_by_side(None, lambda: examine(facts, job, waive, also=[TE]))
+            facts, startup = _side_by_side(None, None, lambda: examine(facts, job, waive, also=[TE]))
             verdict = examine(with_startup(facts, startup), job, waive, also=[TE])
             return verdict.facts, verdict.findings
         config = load_config(request.arguments[0], request.arguments[1:])
         waive |= yaml_waivers(config)
         built = config if is_buildable(config) else None
-        facts, startup = _side_by_side(built, lambda: examine_config(config, facts, waive))
+        machines = Machines(request.gpu, request.world_size or (facts.world_size if facts.world_size > 1 else None))
+        facts, startup = _side_by_side(built, machines, lambda: examine_config(config, facts, waive))
         if not request.world_size and facts.world_size == 1 and (count := len(facts.devices or ())) > 1:
             # Composer's launcher starts a rank for each GPU.
             facts = replace(facts, world_size=count, local_ranks=count)
@@ -84,12 +85,14 @@ def check_up(request: CheckRequest) -> tuple[Facts | None, list[Finding]]:
     return verdict.facts, presented(with_yaml(findings, request.arguments), waive)
 
 
-def _side_by_side(config: RunConfig | None, examine_libraries: Callable[[], Verdict]) -> tuple[Facts, Startup]:
+def _side_by_side(
+    config: RunConfig | None, machines: Machines | None, examine_libraries: Callable[[], Verdict]
+) -> tuple[Facts, Startup]:
     """Composer's import is the slowest, so the other libraries are tried meanwhile."""
     if sys.modules.get("composer"):
-        return examine_libraries().facts, start_here(config)
+        return examine_libraries().facts, start_here(config, machines)
     with ThreadPoolExecutor(1) as pool:
-        startup = pool.submit(start_in_child, config)
+        startup = pool.submit(start_in_child, config, machines)
         return examine_libraries().facts, startup.result()
 
 

@@ -11,10 +11,11 @@ from composer_ext.environment.run_spec import RunSpec
 def batch_sizes(facts: Facts, job: RunSpec) -> Iterator[Finding]:
     if job.global_batch is None:
         return
-    ranks = facts.world_size
+    ranks = max(facts.world_size // job.context_degree, 1)
+    sharing = "ranks" if job.context_degree == 1 else "context-parallel groups"
     per_rank, left_over = divmod(job.global_batch, ranks)
     if left_over:
-        message = f"global_train_batch_size {job.global_batch} does not divide among {ranks} ranks."
+        message = f"global_train_batch_size {job.global_batch} does not divide among {ranks} {sharing}."
         yield Finding("batch-size", "error", message, f"Set global_train_batch_size={(per_rank + 1) * ranks}.")
     elif job.microbatch and per_rank > job.microbatch and per_rank % job.microbatch:
         even = max(size for size in range(1, min(job.microbatch, 2**16)) if per_rank % size == 0)

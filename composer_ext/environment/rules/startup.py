@@ -10,7 +10,13 @@ from composer_ext.environment.rules.libraries import used
 from composer_ext.environment.run_spec import RunSpec
 from composer_ext.errors import install_command
 
-_EXTRAS = {"transformers": "hf", "streaming": "streaming", "mosaicml-streaming": "streaming"}
+_EXTRAS = {
+    "transformers": "hf",
+    "datasets": "hf",
+    "peft": "hf",
+    "streaming": "streaming",
+    "mosaicml-streaming": "streaming",
+}
 _LOGGERS = ("wandb", "mlflow", "neptune", "tensorboard", "comet_ml", "comet-ml")
 
 

@@ -27,7 +27,7 @@ def examine_config(config: RunConfig, facts: Facts, waive: Collection[str], star
     job, findings = describe(config), []
     try:
         _check_selectors(config, job)
-        RankLayout.of(config.fsdp_config, facts.world_size, facts.local_ranks)
+        RankLayout.of(config.fsdp_config, facts.world_size, facts.local_ranks, 0, config.context_parallel_degree)
         if startup:
             job = replace(job, layers=_layers(startup, job))
     except ComposerExtError as error:
@@ -35,6 +35,8 @@ def examine_config(config: RunConfig, facts: Facts, waive: Collection[str], star
     else:
         if startup and job.layers is None and job.abilities.is_fp8:
             findings.append(_shapes_unknown(startup))
+        if startup and startup.memory:
+            findings.append(startup.memory)
     findings += [Finding("config", "warning", message) for message in _ignored(config)]
     findings += optimizer_findings(config.optimizer, facts)
     # Composer imports TE whether or not the run uses it.
@@ -68,6 +70,7 @@ def describe(config: RunConfig) -> RunSpec:
         head_size=head_size,
         global_batch=config.global_train_batch_size,
         microbatch=None if microbatch == "auto" else int(microbatch),
+        context_degree=config.context_parallel_degree,
         libraries=() if isinstance(model, MPTConfig) else ("transformers",),
     )
 
