@@ -12,8 +12,8 @@ from typing import Any
 from composer_ext.compat.compiler import side_effects_in_checkpoints
 
 Forward = Callable[..., Any]
-# The modules that have had the variable, the latest first. transformers 4 has none, and returns these outputs.
-_HOMES = ("transformers.utils.output_capturing", "transformers.utils.generic")
+# transformers 4 has no such module, and returns these outputs from its blocks.
+_HOME = "transformers.utils.output_capturing"
 
 
 def returning_collected(forward: Forward, run: Callable[[Forward], Any]) -> Any:
@@ -43,8 +43,7 @@ def collecting_nothing() -> Iterator[None]:
 
 
 def _variable() -> Any:
-    homes = (vars(sys.modules[name]) for name in _HOMES if name in sys.modules)
-    return next((home["_active_collector"] for home in homes if "_active_collector" in home), None)
+    return sys.modules[_HOME]._active_collector if _HOME in sys.modules else None
 
 
 def _collection() -> dict[str, Any] | None:

@@ -11,8 +11,6 @@ from tests.tiny import algorithm, assert_identical, tokens
 SIZES = {"vocab_size": 48, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4, "head_dim": 16}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 FAMILIES = {
-    # Stacked experts, and a router's loss that hooks collect.
-    "mixtral": {"num_local_experts": 4, "output_router_logits": True},
     # Later blocks read earlier ones' keys and values, and have no entry of their own in the cache.
     "gemma4_text": {
         "num_kv_shared_layers": 2,
