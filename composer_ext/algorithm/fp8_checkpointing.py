@@ -18,12 +18,11 @@ from composer_ext.algorithm.composer_settings import (
 from composer_ext.algorithm.toggle import Toggle
 from composer_ext.console import notice, table
 from composer_ext.core.fp8.convert import load_backend
-from composer_ext.core.fusion.compile_around import compiled_where_it_pays
 from composer_ext.core.inherit import inherit
 from composer_ext.core.options import Options
 from composer_ext.core.transform import Applied, compare_fused_blocks, transform
 from composer_ext.core.validation import validate
-from composer_ext.environment.gate import admit
+from composer_ext.environment.gate import admit, compiled_if_possible
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.parallel.gradients import Gradients
 from composer_ext.parallel.run_context import RunContext
@@ -132,7 +131,7 @@ class FP8Checkpointing(Algorithm):
         options = admit(options, "cuda" if device.type == "cuda" else "cpu", state.model)
         # In a Trainer of the user's own, batches may change shape, and each shape would compile anew.
         if self._context and device.type == "cuda":
-            options = _compiled_if_possible(options, state.model)
+            options = compiled_if_possible(options, state.model)
         if precision_config and options.fp8.recipe != "delayed":
             warn(
                 "`precision_config` has no effect: it belongs to TE's delayed recipe, which this run does not use.",
@@ -247,13 +246,3 @@ class FP8Checkpointing(Algorithm):
                 f"This run resumes with other numerics than its checkpoint had: {'; '.join(changes)}.",
                 id="numerics-changed",
             )
-
-
-def _compiled_if_possible(options: Options, model: nn.Module) -> Options:
-    if (compiled := compiled_where_it_pays(options, model)) is options:
-        return options
-    try:
-        return admit(compiled, "cuda", model)
-    except ComposerExtError as error:
-        warn(f"The blocks are not compiled, and so run slower. {error.cause} {error.fix}", id="not-compiled")
-        return options
