@@ -104,7 +104,7 @@ def _generation_settings(settings: MPTConfig | HFConfig, model: Any, tokenizer: 
     ends = own if isinstance(own, list) else [own]
     if tokenizer.eos_token_id not in (None, *ends):
         generation["eos_token_id"] = tokenizer.eos_token_id if own is None else [*ends, tokenizer.eos_token_id]
-    # Without the mark, transformers keeps these settings, and does not derive them from config.json again.
+    # With `_from_model_config`, transformers may derive these settings from config.json again.
     return {key: value for key, value in generation.items() if value is not None and key != "_from_model_config"}
 
 
