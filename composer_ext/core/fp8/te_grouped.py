@@ -18,6 +18,8 @@ from composer_ext.core.grouped.matmul import GroupedMatmul, stacked
 
 
 class TEGroupedMatmul(GroupedMatmul):
+    traceable = False
+
     def __init__(self, name: str, recipe: Any, runs_in_fp8: Callable[[nn.Module, Tensor], bool]) -> None:
         self.recipe, self.tile = name, alignment(name)
         if name == "tensorwise":
@@ -27,7 +29,6 @@ class TEGroupedMatmul(GroupedMatmul):
         self._modules: dict[tuple[torch.Size, torch.dtype], Any] = {}
         self._last_read: tuple[Tensor, list[int]] | None = None
 
-    @torch.compiler.disable
     def __call__(self, module: nn.Module, rows: Tensor, weights: Sequence[Tensor], groups: Groups) -> Tensor:
         if not self._runs_in_fp8(module, rows):
             return super().__call__(module, rows, weights, groups)

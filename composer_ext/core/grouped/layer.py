@@ -54,9 +54,15 @@ class GroupedExperts:
         if not torch.compiler.is_compiling():
             witness(tokens)
         rows = spread(tokens.to(compute_dtype(tokens)), groups)
-        rows = self.activate(module, self._project(module, "up", rows, groups)).to(rows.dtype)
-        rows = self.finish(module, self._project(module, "down", rows, groups), groups)
+        project = self._project if self.matmul.traceable else self._project_eagerly
+        rows = self.activate(module, project(module, "up", rows, groups)).to(rows.dtype)
+        rows = self.finish(module, project(module, "down", rows, groups), groups)
         return combine(rows, weights, groups).to(tokens.dtype)
+
+    @torch.compiler.disable
+    def _project_eagerly(self, module: nn.Module, stage: Stage, rows: Tensor, groups: Groups) -> Tensor:
+        """The graph breaks here anyway. Dynamo would first trace and guard every weight of a list of experts."""
+        return self._project(module, stage, rows, groups)
 
     def _project(self, module: nn.Module, stage: Stage, rows: Tensor, groups: Groups) -> Tensor:
         weights, biases = self.projection(module, stage)

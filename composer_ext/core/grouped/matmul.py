@@ -18,6 +18,8 @@ class GroupedMatmul:
     """How FP8 values are scaled, which may differ from the dense layers' recipe. Empty without FP8."""
     tile = 16
     """What each group's number of rows must be a multiple of."""
+    traceable = True
+    """Whether torch.compile can see into it."""
     gradient_format = torch.float8_e4m3fn
 
     @property
