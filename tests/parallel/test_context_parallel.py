@@ -73,6 +73,7 @@ def with_other_rows():
 def test_two_ranks_match_one_process(tmp_path):
     runs = {
         "DDP, until so many tokens": settings(max_duration="300tok", scheduler={"name": "constant"}),
+        "a budget": settings(fp8_ckpt={"fp8": {"backend": "none"}, "budget": "1GB"}, fsdp_config={}),
         "weighed by samples": settings(accumulate_train_batch_on_tokens=False, device_train_microbatch_size=3),
         "FSDP, documents, LoRA": llama(tmp_path, peft_config={"r": 2}) | {"fsdp_config": {}},
         "a mixture, checkpointed": mixture_on_packed_examples(tmp_path / "mixture"),
