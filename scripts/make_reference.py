@@ -1,4 +1,4 @@
-"""Write what is generated from the code: the components' keywords, the JSON Schema and docs/options.md.
+"""Write what is generated from the code: the components' keywords, the JSON Schema and the reference pages.
 
 Run it after changing an option: python scripts/make_reference.py
 """
@@ -17,6 +17,7 @@ import composer
 from composer import Time
 
 from composer_ext.core.options import Options
+from composer_ext.environment.findings import IDS
 from composer_ext.train.config.components import CLASSES, SIGNATURES, TIME_PATTERN
 from composer_ext.train.config.run import RunConfig
 
@@ -33,6 +34,13 @@ _LIMITS: dict[str, Schema] = {
     "monitor": {"enum": ["LanguageCrossEntropy", "LanguagePerplexity"]},
 }
 _NAMED = ("algorithms", "callbacks", "loggers")
+_FINDINGS = """# Findings
+
+What [`composer-ext check`](checker.md) can report. `python scripts/make_reference.py` writes this page from the code.
+
+| Id | Meaning |
+|---|---|
+"""
 _INTRODUCTION = """# Options
 
 Every key of a run's YAML. `python scripts/make_reference.py` writes this page from the code, together with
@@ -52,6 +60,7 @@ def generated() -> dict[Path, str]:
         SIGNATURES: _json_lines(components),
         ROOT / "yamls/schema.json": _json_lines(_for_editors(schema, components)),
         ROOT / "docs/options.md": _page(schema, components),
+        ROOT / "docs/findings.md": _FINDINGS + "".join(f"| `{name}` | {text} |\n" for name, text in IDS.items()),
     }
 
 
