@@ -1,1 +1,1 @@
-"""Checkpoints that survive a crash, and resuming from them."""
+"""Checkpoints that survive a crash or a preemption, and resuming from them."""

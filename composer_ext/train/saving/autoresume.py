@@ -8,7 +8,7 @@ from torch.distributed.checkpoint import CheckpointException
 
 from composer_ext.errors import ComposerExtError, warn
 from composer_ext.train.saving.folder import point_link, record_path, set_aside
-from composer_ext.train.saving.ranks import from_first_rank
+from composer_ext.train.saving.ranks import first_failure, from_first_rank
 from composer_ext.train.saving.reading import saved_run_name
 from composer_ext.train.saving.record import Record, find_damage, read_record
 
@@ -83,7 +83,7 @@ def _look_inside(checkpoint: Path) -> tuple[str | None, str | None]:
     try:
         return saved_run_name(checkpoint), None
     except (Exception, CheckpointException) as error:  # Unpickling damaged bytes can raise anything.
-        cause = min(error.failures.items())[1][0] if isinstance(error, CheckpointException) else error
+        _, cause = first_failure(error)
         if isinstance(cause, PermissionError | MemoryError | SystemExit):  # These say nothing about the checkpoint.
             raise cause from None
         return None, f"{checkpoint} can't be read: {str(error).strip().partition(chr(10))[0] or 'it is empty'}."

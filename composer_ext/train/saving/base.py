@@ -20,7 +20,7 @@ from composer_ext.errors import ComposerExtError, first_line, warn
 from composer_ext.train.config.run import RunConfig
 from composer_ext.train.saving.edits import recorded_settings
 from composer_ext.train.saving.poll import ANSWERED, ASKING, Poll
-from composer_ext.train.saving.ranks import from_every_rank, from_first_rank
+from composer_ext.train.saving.ranks import first_failure, from_every_rank, from_first_rank
 from composer_ext.train.saving.record import Record
 from composer_ext.train.saving.writing import Snapshots, StateDict, Writers, gather_state, is_offloaded
 
@@ -206,10 +206,7 @@ def explaining_save_errors(save: Save) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError, CheckpointException) as raised:
-        error: BaseException = raised
-        rank = dist.get_global_rank()
-        if isinstance(error, CheckpointException):
-            rank, (error, _) = min(error.failures.items())
+        rank, error = first_failure(raised)
         # torch's writer fails again as it closes the file, and that hides the system's own message.
         while error.__context__ and not isinstance(error, OSError):
             error = error.__context__

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from composer_ext.compat.composer import take_loaded_rng_state
 from composer_ext.errors import ComposerExtError
+from composer_ext.train.saving.ranks import first_failure
 from composer_ext.train.saving.saver import CheckpointSaver
 
 _DEVICE_HINT = "device_hint"
@@ -121,7 +122,7 @@ def explaining_load_errors() -> Iterator[None]:
     except (CheckpointException, UnpicklingError, EOFError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not re.search(_TORCHS_LOAD_ERRORS, str(error)):
             raise
-        cause = min(error.failures.items())[1][0] if isinstance(error, CheckpointException) else error
+        _, cause = first_failure(error)
         raise _load_error(str(cause) or "The file is empty.") from error
 
 
