@@ -81,6 +81,8 @@ class _Linear(nn.Linear):
 
 
 class _Grouped(GroupedMatmul):
+    traceable = False
+
     def __init__(self, backend: ModelledTE) -> None:
         self.recipe = "tensorwise" if backend.options.recipe == "delayed" else backend.options.recipe
         self.tile, self._backend = alignment(self.recipe), backend
