@@ -53,6 +53,7 @@ CASES = {
     "Llama": (1, 0.5, ["LLAMA"]),
     "Llama, emulated FP8": (1, 0.3, ["LLAMA", EMULATED]),
     "Llama, LoRA": (1, 0.5, ["LLAMA", LORA]),
+    "Llama, packed fine-tuning": (1, 0.5, ["LLAMA", "PACKED"]),
     "adamw": (1, 0.5, [*WIDE, *optimizer("adamw")]),
     **{f"mixture, {family}": (1, 0.5, [f"MIXTURE:{family}"]) for family in AVAILABLE},
     "mixture, emulated FP8": (1, 0.3, ["MIXTURE:qwen3_moe", EMULATED]),

@@ -113,9 +113,11 @@ class Tracer:
 
     def optimizer_step(self) -> tuple[int, int, float]:
         """Before sharding: the bytes of the optimizers' state, the most that a step adds, and its seconds."""
-        model, optimizers = storageless_copy(self._job.model, self._job.optimizers, self._mode)
+        # Only the weights: copying the modules of thousands of experts takes seconds.
+        originals = nn.ParameterList(self._job.model.parameters())
+        weights, optimizers = storageless_copy(originals, self._job.optimizers, self._mode)
         with self._faked():
-            for parameter in model.parameters():
+            for parameter in weights.parameters():
                 parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
             with Recorder(self._job.hardware) as recorder:
                 for optimizer in optimizers:

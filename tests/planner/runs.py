@@ -7,6 +7,7 @@ import math
 import tempfile
 import warnings
 from itertools import accumulate
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -74,9 +75,11 @@ def llama(folder):
 
 
 def with_models(overrides, folder):
-    """LLAMA among the overrides stands for that model, and MIXTURE:family for one of tests/mixtures.py."""
+    """LLAMA stands for that model, MIXTURE:family for one of tests/mixtures.py, and PACKED for fine-tuning data."""
 
     def expanded(override):
+        if override == "PACKED":
+            return packed_examples(folder)
         if not override.startswith("MIXTURE:"):
             return llama(folder) if override == "LLAMA" else [override]
         from tests.mixtures import config_of
@@ -86,6 +89,12 @@ def with_models(overrides, folder):
         return from_folder(folder)
 
     return [item for override in overrides for item in expanded(override)]
+
+
+def packed_examples(folder):
+    file = Path(folder, "examples.jsonl")
+    file.write_text("".join(json.dumps({"prompt": "ab" * (1 + n % 9), "response": f"c{n}"}) + "\n" for n in range(200)))
+    return ["train_loader=null", f"train_loader={{name: finetuning, dataset: {{local: {file}, packing_ratio: auto}}}}"]
 
 
 def from_folder(folder):
