@@ -32,7 +32,7 @@ FORMAT_VERSION = 2
 _STEPS_BEFORE_REPORT = 2
 _SHARDING_KEYS = ("fsdp_units", "fsdp_reshard")
 _STORED_SHARDING_FIELDS = (
-    *("copies", "shards", "reshards", "gather_dtype", "reduce_dtype", "holds_gradients", "adjustable", "fsdp2"),
+    *("shards", "reshards", "gather_dtype", "reduce_dtype", "holds_gradients", "adjustable", "fsdp2"),
 )
 _COMPOSER_FSDP1_KEYS = ("sharding_strategy", "data_parallel_shard_degree", "data_parallel_replicate_degree")
 
@@ -239,10 +239,11 @@ def _composers_sharding(config: Any, precision: str | None, microbatches: int) -
 
 
 def _as_stored(sharding: FSDPSetup | None) -> str:
-    """Format 1 has this text, whatever fields FSDPSetup gains."""
+    """Stored plans have this text, whatever fields FSDPSetup gains."""
     if sharding is None:
         return "None"
-    return f"Sharding({', '.join(f'{field}={getattr(sharding, field)}' for field in _STORED_SHARDING_FIELDS)})"
+    fields = ", ".join(f"{field}={getattr(sharding, field)}" for field in _STORED_SHARDING_FIELDS)
+    return f"Sharding(copies={sharding.replicas}, {fields})"
 
 
 def _as_text(options: Mapping[str, Any]) -> str:

@@ -22,13 +22,13 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False,
 ) -> None:
     """Find out before launch whether a run will work."""
-    from composer_ext.cli.trials.run_checks import CheckRequest, check_up
+    from composer_ext.cli.trials.run_checks import CheckRequest, run_checks
     from composer_ext.environment.findings import errors
     from composer_ext.environment.report import print_json, print_report
 
     arguments = [*([yaml] if yaml is not None else []), *(overrides or [])]
     ids = [word.strip() for given in waive or [] for word in given.split(",")]
-    facts, findings = check_up(CheckRequest(arguments, gpu, world_size, ids, probe, rehearse))
+    facts, findings = run_checks(CheckRequest(arguments, gpu, world_size, ids, probe, rehearse))
     if as_json:
         print_json(findings)
     else:

@@ -108,7 +108,7 @@ def call_in_child(
 
 def excerpt(text: str) -> str:
     """Another program's words, on one line, without secrets or control characters, and cut short."""
-    words = "".join(letter if letter.isprintable() else " " for letter in redact(text, foreign=True)).split()
+    words = "".join(letter if letter.isprintable() else " " for letter in redact(text, from_a_library=True)).split()
     line = " ".join(words)
     return line if len(line) <= 600 else f"{line[:400]} … {line[-200:]}"
 

@@ -45,13 +45,13 @@ def chosen(linears: Widths, options: FP8Options, other_modules: Iterable[str] | 
     """
     places = {name: match for name in linears if (match := _IN_BLOCK.fullmatch(name))}
     blocks = list(dict.fromkeys(match[1] for match in places.values()))
-    left_out = {blocks[index] for index in select(options.bf16_blocks, len(blocks))}
+    excluded = {blocks[index] for index in select(options.bf16_blocks, len(blocks))}
     names = dict.fromkeys(outer for name in [*(other_modules or ()), *linears] for outer in _enclosing(name))
-    left_out |= match_globs(
+    excluded |= match_globs(
         options.exclude, [*names, *(options.exclude if other_modules is None else ())], "fp8.exclude"
     )
     kept = Counter(
-        (match[2], *linears[name]) for name, match in places.items() if left_out.isdisjoint(_enclosing(name))
+        (match[2], *linears[name]) for name, match in places.items() if excluded.isdisjoint(_enclosing(name))
     )
     return tuple(Layer(*layer, count) for layer, count in kept.items())
 

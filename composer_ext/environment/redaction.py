@@ -11,14 +11,14 @@ _IN_TEXT = [
 ]
 
 
-def redact(text: str, *, foreign: bool = False) -> str:
+def redact(text: str, *, from_a_library: bool = False) -> str:
     """Replace secret variables' values by their names, and blank the passwords and signatures in URLs.
 
-    `foreign` text comes from other people's code and may hold anything: there, every long value but a path goes.
+    Text from a library may hold anything, so there every variable's long value goes, unless it is a path.
     """
     for name, value in sorted(os.environ.items(), key=lambda item: -len(item[1])):
         named = len(value) >= 6 and _SECRET_NAME.search(name)
-        if named or (foreign and len(value) >= 12 and not value.startswith("/")):
+        if named or (from_a_library and len(value) >= 12 and not value.startswith("/")):
             text = text.replace(value, f"${name}")
     for pattern, replacement in _IN_TEXT:
         text = pattern.sub(replacement, text)

@@ -49,7 +49,7 @@ def _environment(facts: Facts) -> list[tuple[str, str]]:
 
 def _summary(findings: Sequence[Finding]) -> str:
     failed, warned = len(errors(findings)), sum(finding.severity == "warning" for finding in findings)
-    counts = f"{failed} error{'s' * (failed != 1)}, {warned} warning{'s' * (warned != 1)}."
+    counts = f"{failed} {'error' if failed == 1 else 'errors'}, {warned} {'warning' if warned == 1 else 'warnings'}."
     rehearsed = any(finding.id == "rehearsal" and finding.severity == "info" for finding in findings)
     if failed:
         return f"{counts} {'The rehearsal passed, but the' if rehearsed else 'The'} run can't work as it is."

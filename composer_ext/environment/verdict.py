@@ -41,5 +41,5 @@ def _settle(facts: Facts, job: RunSpec, waive: Collection[str]) -> tuple[RunSpec
     if not obstacles:
         return job, []
     message = f"Using the fallback `{fallback}` in place of `{job.backend}`. {obstacles[0].message}"
-    # With no GPU there is nothing to mend.
-    return job.on_backend(str(fallback)), [Finding("fallback", "warning", message, obstacles[0].fix * facts.on_gpu)]
+    fix = obstacles[0].fix if facts.on_gpu else ""  # With no GPU there is nothing to mend.
+    return job.on_backend(str(fallback)), [Finding("fallback", "warning", message, fix)]

@@ -199,7 +199,7 @@ class Replay:
         """Replicas average their shards. On gloo a hook of ours does, and runs without replicas too."""
         if not self._job.hardware.cuda:
             return HOLDS_INPUT_OF_REDUCE_HOOK
-        return self._job.sharding is not None and self._job.sharding.copies > 1
+        return self._job.sharding is not None and self._job.sharding.replicas > 1
 
     @property
     def _widens(self) -> bool:

@@ -67,9 +67,9 @@ class Weights:
             sharded_gradients=sum(counts[n] // sharding.shards * self.parameters[n].element_size() for n in trained),
             reshards=reshards and sharding.shards > 1,
             gather_seconds=seconds(gathered, sharding.shards),
-            # Copies average their shards with an all-reduce, which is a scatter and a gather.
+            # Replicas average their shards with an all-reduce, which is a scatter and a gather.
             scatter_seconds=seconds(reduced, sharding.shards)
-            + 2 * seconds(reduced // sharding.shards, sharding.copies),
+            + 2 * seconds(reduced // sharding.shards, sharding.replicas),
         )
 
     def _gathered_size(self, name: str) -> int:

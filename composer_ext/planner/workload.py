@@ -24,7 +24,7 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class FSDPSetup:
-    copies: int
+    replicas: int
     shards: int
     reshards: bool
     gather_dtype: torch.dtype
@@ -39,10 +39,10 @@ class FSDPSetup:
 
     @classmethod
     def of(cls, settings: FSDPSettings, ranks: RankLayout, precision: str | None, microbatches: int) -> "FSDPSetup":
-        copies, shards = ranks.replicas, ranks.shards
+        replicas, shards = ranks.replicas, ranks.shards
         gather, reduce = settings.dtypes(precision, microbatches) if precision else ("fp32", "fp32")
         holds = microbatches > 1 and not settings.reduce_every_microbatch
-        setup = cls(copies, shards, settings.reshards, _DTYPES[gather], _DTYPES[reduce], holds, adjustable=shards > 1)
+        setup = cls(replicas, shards, settings.reshards, _DTYPES[gather], _DTYPES[reduce], holds, adjustable=shards > 1)
         left_open = "reduce_every_microbatch" not in settings.model_fields_set
         return replace(setup, may_reduce_early=holds and left_open and shards > 1)
 

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from composer_ext.cli.trials.run_checks import CheckRequest, check_up
+from composer_ext.cli.trials.run_checks import CheckRequest, run_checks
 from composer_ext.environment import gpus
 from composer_ext.planner import bounds, machine
 from composer_ext.train.preflight import memory
@@ -71,7 +71,7 @@ def test_a_run_that_fits_only_without_the_reserve_gets_a_warning(check, free, mo
 
 def test_memory_that_cannot_be_judged_is_said_to_be_unchecked(tmp_path):
     def about_memory(*overrides, gpu):
-        _, findings = check_up(CheckRequest([*SHORT, *overrides], gpu))
+        _, findings = run_checks(CheckRequest([*SHORT, *overrides], gpu))
         return [finding.id for finding in findings if finding.id == "gpu-memory" or "Memory" in finding.message]
 
     model = llama(tmp_path)

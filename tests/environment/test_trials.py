@@ -116,6 +116,12 @@ def test_the_probe_passes_on_real_kernels(backend, check):
     assert (status, PROBES - found.keys()) == (0, set()), found
 
 
+@pytest.mark.gpu
+def test_the_probe_compiles_where_the_run_would_by_itself(llama):
+    findings = trial(probe, *llama, f"{FP8_CKPT}.fp8.backend=te")
+    assert any(finding.message.startswith("Compiled") for finding in findings)
+
+
 def test_the_rehearsal_runs_real_data_and_leaves_no_trace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sample_data, "_BYTES_A_FILE", 2**11)

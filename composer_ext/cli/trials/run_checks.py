@@ -43,7 +43,7 @@ class CheckRequest:
         return bool(self.arguments) and ("=" not in self.arguments[0] or os.path.exists(self.arguments[0]))  # noqa: PTH110
 
 
-def check_up(request: CheckRequest) -> tuple[Facts | None, list[Finding]]:
+def run_checks(request: CheckRequest) -> tuple[Facts | None, list[Finding]]:
     try:
         gpu = None if request.gpu is None else find_gpu(request.gpu)
         waive = known_ids(request.waive)
