@@ -45,8 +45,8 @@ def test_the_quick_bounds_settle_clear_cases_with_no_trace(check, monkeypatch):
         (["device_train_microbatch_size=8", "algorithms.fp8_ckpt=false"], 3, "device_train_microbatch_size="),
         pytest.param(["model.d_model=256", "max_seq_len=8"], 19, "GPUs", marks=pytest.mark.slow),
         pytest.param(
-            ["max_seq_len=4096", "device_train_microbatch_size=1", "--world-size", 2],
-            16,
+            ["max_seq_len=4096", "device_train_microbatch_size=1", FSDP, "--world-size", 2],
+            13,
             "context_parallel_degree=2",
             marks=pytest.mark.slow,
         ),
