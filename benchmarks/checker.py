@@ -1,6 +1,6 @@
 """Time the environment check, and the stop of a run that can't work. Meant for a machine with no GPU.
 
-    python benchmarks/checker.py [--repeats 3]
+    python -m benchmarks.checker [--repeats 3]
 
 The rehearsal downloads the gpt2 tokenizer, unless Hugging Face's cache has it.
 """

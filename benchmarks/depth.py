@@ -5,7 +5,7 @@ import re
 import statistics
 import tempfile
 
-from turns import Run, our_command, print_table, spread
+from benchmarks.turns import Run, our_command, print_table, spread
 
 FIT_START = re.compile("Blocks checkpointed")
 

@@ -2,7 +2,7 @@
 
 Some of those configs don't run at any size, and encoders such as BERT are not causal by default.
 
-python benchmarks/hf_families.py [FAMILY ...]
+python -m benchmarks.hf_families [FAMILY ...]
 """
 
 import logging

@@ -1,6 +1,6 @@
 """Count the bytes that the fused loss moves for each logit on a GPU, outside its three matmuls. Needs no GPU.
 
-    python benchmarks/loss_bytes.py
+    python -m benchmarks.loss_bytes
 
 The loss runs, forward and backward, on tensors without memory. Every eager operation is charged for its arguments
 and results. The compiled kernel is charged for each load and store in the Triton source that inductor writes for an

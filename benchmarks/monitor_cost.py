@@ -1,6 +1,6 @@
 """What fp8_monitor adds to a step at its default interval, in emulated FP8.
 
-python benchmarks/monitor_cost.py
+python -m benchmarks.monitor_cost
 
 Two runs differ by more than the monitor costs, so one run is timed from within: the monitor's own events in every
 step, and the extra time of a watched step spread over the interval.

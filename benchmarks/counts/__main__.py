@@ -7,7 +7,7 @@
 
 Words: mpt-3b, llama3-8b; checkpointed, kept; ours, te-by-hand, torchtitan, llm-foundry; none, te, torchao; bf16 or a
 recipe; default, unfused. A comma means "or". llm-foundry's rows need COMPOSER_EXT_FOUNDRY_PYTHON.
-These are counts, not speeds. docs/speed.md has the method.
+These are counts, not speeds. docs/figures.md has the method.
 """
 
 import argparse
