@@ -52,6 +52,20 @@ def test_commands_run(text, tmp_path):
     assert done.stdout + done.stderr and "Traceback" not in done.stderr
 
 
+def test_the_readmes_fine_tuning_commands_are_those_that_the_walkthrough_runs():
+    readme, walkthrough = (
+        re.findall(r"^```sh\n(.*?)^```", (ROOT / name).read_text("utf-8"), re.M | re.S)[0]
+        for name in ("README.md", "docs/finetuning.md")
+    )
+    assert walkthrough.startswith(readme)
+
+
+def test_the_figures_cite_every_benchmark():
+    cited = re.findall(r"`(?:python -m benchmarks\.)?(\w+)", (ROOT / "docs/figures.md").read_text("utf-8"))
+    scripts = [path.stem for path in ROOT.glob("benchmarks/*.py") if '"__main__"' in path.read_text("utf-8")]
+    assert scripts and [name for name in scripts if name not in cited] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_to_files_and_headings(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", page.read_text("utf-8")):

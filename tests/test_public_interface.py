@@ -59,7 +59,7 @@ def messages_and_variables():
 def metrics():
     """Those that the docs name. The tests of the monitor and of the budget show that they are logged."""
     for page in (PROMISED.parents[1] / "docs").glob("*.md"):
-        names = re.findall(r"`(fp8(?:_ckpt)?/[a-z_]+)", page.read_text(encoding="utf-8"))
+        names = re.findall(r"`((?:fp8|fp8_ckpt|experts)/[a-z_]+|grad_norm)", page.read_text(encoding="utf-8"))
         yield from (f"metric {name}" for name in names)
 
 
