@@ -14,8 +14,8 @@ import torch
 from composer import Callback, Logger, State, Trainer
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
-from benchmarks.turns import print_table
 
+from benchmarks.turns import print_table
 from composer_ext import FP8Checkpointing
 from composer_ext.optim.build import build_optimizer
 from composer_ext.optim.options import OptimizerConfig

@@ -17,6 +17,7 @@ import torch
 from streaming import MDSWriter
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
+
 from benchmarks.turns import LOG_EVERY_STEP, Run, our_command, print_table, spread
 
 HERE = Path(__file__).resolve().parent
