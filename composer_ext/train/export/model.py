@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,7 @@ from composer_ext.compat.hf import IN_FP32
 from composer_ext.errors import ComposerExtError, first_line
 from composer_ext.train.export import lora, mpt
 from composer_ext.train.export.description import Description
-from composer_ext.train.models.hf_adapter import HFAdapter
+from composer_ext.train.models.hf_adapter import HFAdapter, first_names
 from composer_ext.train.models.hf_config import load_config
 from composer_ext.train.models.hf_weights import on_meta
 from composer_ext.train.models.mpt import MPT
@@ -85,9 +84,8 @@ def _on_meta(description: Description, config: Any) -> Any:
 
 
 def _tied(model: Any) -> set[str]:
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    owners = Counter(map(id, parameters.values()))
-    return {name for name, parameter in parameters.items() if owners[id(parameter)] > 1}
+    pairs = first_names(dict(model.named_parameters(remove_duplicate=False))).items()
+    return {name for pair in pairs if pair[0] != pair[1] for name in pair}
 
 
 def readers_for(skeleton: Any, description: Description, weights: Mapping[str, Reader]) -> dict[str, Reader]:
@@ -111,8 +109,7 @@ def _fitting(model: Any, weights: Mapping[str, Reader]) -> dict[str, Reader]:
     state = model.state_dict(keep_vars=True)
     if extra := sorted(weights.keys() - state.keys()):
         raise _mismatch(f"Only the checkpoint has `{extra[0]}` ({len(extra)} in all).")
-    first_names = {id(tensor): name for name, tensor in reversed(state.items())}
-    return with_shapes({name: it.shape for name, it in state.items() if first_names[id(it)] == name}, weights)
+    return with_shapes({name: state[name].shape for name in first_names(state).values()}, weights)
 
 
 def with_shapes(shapes: Mapping[str, Sequence[int]], weights: Mapping[str, Reader]) -> dict[str, Reader]:

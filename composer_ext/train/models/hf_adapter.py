@@ -12,15 +12,19 @@ from torch import Tensor
 from composer_ext.compat.hf_files import Reader, Stored, expected_leftovers, from_file_layout, to_file_layout
 
 
+def first_names(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """For each name, the first name of the same tensor. A tied weight goes by that one, as in `named_parameters`."""
+    first: dict[int, str] = {}
+    return {name: first.setdefault(id(tensor), name) for name, tensor in tensors.items()}
+
+
 class HFAdapter:
     def __init__(self, model: Any) -> None:
         """Only the model's structure is used, so it may be on `meta`."""
         self._model, self._prefix = model, f"{model.base_model_prefix}."
-        first: dict[int, str] = {}
         state = model.state_dict(keep_vars=True)
-        # A tied weight goes by its first name, as in `named_parameters`.
-        self._first_name = {name: first.setdefault(id(tensor), name) for name, tensor in state.items()}
-        self._shapes = {name: state[name].detach().to("meta") for name in first.values()}
+        self._first_name = first_names(state)
+        self._shapes = {name: state[name].detach().to("meta") for name in self._first_name.values()}
 
     def to_files(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """What the files hold for these of the model's tensors. Those that share `file_keys` must come together."""

@@ -23,6 +23,7 @@ from composer_ext.core.validation import validate
 from composer_ext.errors import ComposerExtError, did_you_mean, first_line
 from composer_ext.train.config.lora import LoraSettings
 from composer_ext.train.config.model import HFConfig
+from composer_ext.train.models.hf_adapter import first_names
 from composer_ext.train.models.mpt_init import seed_for
 
 # What a saved adapter's config says of its origin.
@@ -78,8 +79,7 @@ class Lora:
         self, skeleton: Any, base_tensors: Iterable[tuple[str, Tensor]], seed: int, *, weights: bool
     ) -> Iterator[tuple[str, Tensor]]:
         """The initial values of the model with adapters, from those of `skeleton`, which has none and is used up."""
-        first: dict[int, str] = {}
-        first_name = {name: first.setdefault(id(it), name) for name, it in _tensors(skeleton, False).items()}
+        first_name = first_names(_tensors(skeleton, False))
         with warnings.catch_warnings(action="ignore"):  # They were given when the model was built.
             self.add_to(skeleton)
         saved = self._saved_tensors(skeleton) if self._saved and weights else {}
