@@ -29,8 +29,9 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
     def __init__(self, settings: HFConfig, tokenizer_size: int | None = None, *, weights: bool = True) -> None:
         config = load_config(settings)
         text = config.get_text_config()
-        if settings.allow_embedding_resizing:
-            text.vocab_size = max(text.vocab_size, tokenizer_size or 0)
+        grows = settings.allow_embedding_resizing and (tokenizer_size or 0) > text.vocab_size
+        if grows:
+            text.vocab_size = tokenizer_size
         attention, plan, not_fused = choose_path(settings, config)
         construct = partial(construct_model, settings, config, attention.implementation)
         model = on_meta(construct)
@@ -51,6 +52,8 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
 
             self.lora = Lora(settings)
             self.lora.add_to(model)
+            if grows and settings.pretrained:
+                _warn_of_frozen_new_tokens(model)
         self.active_parameters, self._frozen_parameters = active_and_frozen(model)
 
         self._not_fused = _reason_not_to_fuse(settings, model) or not_fused
@@ -60,7 +63,7 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         if "sequence_id" in batch:
             self.keep_documents_apart()
-        return batch_outputs(self.model, self._attention, batch, self.split)
+        return batch_outputs(self.model, self._plan, self._attention, batch, self.split)
 
     def keep_documents_apart(self) -> None:
         self._attention.keep_documents_apart(self._construct)
@@ -68,7 +71,7 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
     def split_sequences(self, degree: int, sequence_length: int, rank: int = 0) -> None:
         if degree > 1:
             self._attention.prepare_split(self.model)
-        if degree > 1 and self._plan.own:
+        if degree > 1 and (self._plan.own or (self._plan.auxiliary_weight and not self._plan.top_k)):
             raise ComposerExtError(
                 f"{type(self.model).__name__} can't split its sequences among ranks.",
                 "Its own loss has a further term, which it computes only for whole rows.",
@@ -86,6 +89,8 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
         loss = f"on all logits at once ({self._not_fused})" if self._not_fused else FUSED_LOSS
         if weight := self._plan.auxiliary_weight:
             loss += f", plus {weight:g} × the routers' auxiliary loss"
+            if not self._plan.top_k:
+                loss += ", in which padding counts"
         rows = {"attention": self._attention.describe(self.model), "loss": loss}
         if self.lora:
             rows["adapters"] = self.lora.describe(self.model)
@@ -147,6 +152,18 @@ def _reason_not_to_fuse(settings: HFConfig, model: Any) -> str:
     if not type(model).__module__.startswith("transformers.models."):
         return "a repository's own code may treat large logits otherwise than a miniature's"
     return "" if linear_head(model) else "the output layer is no plain nn.Linear"
+
+
+def _warn_of_frozen_new_tokens(model: Any) -> None:
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    if all(any(parameter.requires_grad for parameter in layer.parameters()) for layer in layers):
+        return
+    names = [name.rpartition(".")[2] for layer in layers for name, it in model.named_modules() if it is layer]
+    warn(
+        "The embedding and the output layer grow for the tokenizer's new tokens, but LoRA does not train both, so the "
+        f"model can't learn those tokens. Set model.peft_config.modules_to_save=[{','.join(names)}].",
+        id="new-tokens-frozen",
+    )
 
 
 def _unties(settings: HFConfig, model: Any) -> bool:

@@ -21,6 +21,7 @@ from composer_ext.errors import ComposerExtError, ComposerExtWarning, first_line
 from composer_ext.parallel.sequence_split import SequenceSplit
 from composer_ext.train.config.model import HFConfig
 from composer_ext.train.models.hf_attention import HFAttention
+from composer_ext.train.models.hf_balance import balance_loss
 from composer_ext.train.models.hf_config import construct_model
 from composer_ext.train.models.hf_loss import LossPlan, add_loss, batch_outputs, linear_head
 from composer_ext.train.models.hf_miniature import SIZES, VOCABULARY, miniature, small_config
@@ -54,8 +55,10 @@ def choose_path(settings: HFConfig, config: PretrainedConfig) -> Path:
             id="loss-not-compared",
         )
         weights = _numbers(config, r"aux_loss_coef|moe_loss_weight")
-        is_on = bool(weights) and getattr(config.get_text_config(), "output_router_logits", False)
-        return Path(attention, LossPlan(auxiliary_weight=weights[0] if is_on else 0), "it could not be compared")
+        text, plan = config.get_text_config(), LossPlan()
+        if weights and getattr(text, "output_router_logits", False):
+            plan = LossPlan(auxiliary_weight=weights[0], top_k=getattr(text, "num_experts_per_tok", 0))
+        return Path(attention, plan, "it could not be compared")
     if path.attention is not attention:
         cause = f"Only eager attention gives this {config.model_type} model's logits, as when its scores are capped."
         fix = "Set model.attn_implementation=eager."
@@ -85,13 +88,24 @@ class _Oracle:
         self.ids = torch.randint(3, vocabulary, (2, _LENGTH), generator=torch.Generator().manual_seed(0))
         self.ids[1, :_SHARED] = self.ids[0, :_SHARED]
         outputs = self.model(input_ids=self.ids)
-        self.logits, self.auxiliary = outputs.logits, getattr(outputs, "aux_loss", None)
+        self.logits = outputs.logits
+        self.auxiliary: Any = getattr(outputs, "aux_loss", None)
+        self._router_logits: Any = getattr(outputs, "router_logits", ())
         if not self.logits.isfinite().any(-1).all():
             raise ArithmeticError("Random weights give it no finite logits.")
         self.next_token_loss = _cross_entropy(self.logits[:, :-1], self.ids[:, 1:])
 
     def build(self, attention: str | None) -> Any:
         return miniature(lambda: construct_model(self._settings, deepcopy(self._config), attention))
+
+    def top_k(self) -> int:
+        """The number of experts a token with which `balance_loss` is the model's auxiliary loss, or else 0."""
+        with suppress(RuntimeError, IndexError, TypeError, AttributeError):  # Its routers' logits have another form.
+            for top_k in range(1, self._router_logits[0].shape[-1] + 1):
+                ours = balance_loss(self._router_logits, top_k, torch.ones_like(self.ids), SequenceSplit())
+                if _same(float(ours), float(self.auxiliary)):
+                    return top_k
+        return 0
 
     def own_loss(self, labels: Tensor) -> float:
         try:
@@ -124,7 +138,7 @@ def _choose(oracle: _Oracle, settings: HFConfig, config: PretrainedConfig, atten
     def loss_by(plan: LossPlan) -> float:
         add_loss(model, plan)
         batch = {"input_ids": oracle.ids, "labels": oracle.ids}
-        return float(batch_outputs(model, attention, batch, SequenceSplit())["loss"])
+        return float(batch_outputs(model, plan, attention, batch, SequenceSplit())["loss"])
 
     if not _same(actual := loss_by(plan), expected):
         raise _disagreement(name, f"Ours is {actual:.6f}, and that of its logits {expected:.6f}.")
@@ -148,7 +162,7 @@ def _plain_plan(oracle: _Oracle, config: PretrainedConfig) -> tuple[LossPlan, fl
     if isinstance(oracle.auxiliary, Tensor):
         for weight in sorted(_numbers(config, r"aux|loss"), reverse=True):
             if _same(own, oracle.next_token_loss + weight * float(oracle.auxiliary)):
-                return LossPlan(auxiliary_weight=weight), own
+                return LossPlan(auxiliary_weight=weight, top_k=oracle.top_k()), own
     # Some models, such as BART, expect labels that are shifted already.
     if _same(own, oracle.next_token_loss) or _same(own, _cross_entropy(oracle.logits, ids)):
         return LossPlan(), oracle.next_token_loss

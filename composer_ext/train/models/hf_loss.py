@@ -14,7 +14,7 @@ from torch.nn import functional
 from composer_ext.compat.hf_peft import running_module
 from composer_ext.parallel.sequence_split import SequenceSplit
 from composer_ext.train.models.hf_attention import HFAttention
-from composer_ext.train.models.hf_split import with_balance_loss
+from composer_ext.train.models.hf_balance import balance_loss, real_tokens
 from composer_ext.train.models.language_model import Batch, loss_outputs, own_targets, share_of_loss
 from composer_ext.train.models.loss import fused_cross_entropy, plain_cross_entropy
 from composer_ext.train.models.loss_kernel import IGNORED, LogitShape
@@ -25,6 +25,8 @@ class LossPlan(NamedTuple):
     """What the model does to its logits, for the fused loss. None takes the loss of all its logits at once."""
     auxiliary_weight: float = 0.0
     """What multiplies the `aux_loss` of a mixture of experts."""
+    top_k: int = 0
+    """With this many experts a token, `balance_loss` is that `aux_loss`. 0 where it is of another kind."""
     own: bool = False
     """The model's own loss has a further term, which only a call with labels gives."""
 
@@ -47,7 +49,9 @@ def add_loss(model: Any, plan: LossPlan) -> None:
     model.forward = update_wrapper(partial(_forward, model, plan, fused), type(model).forward)
 
 
-def batch_outputs(model: Any, attention: HFAttention, batch: Batch, split: SequenceSplit) -> dict[str, Tensor]:
+def batch_outputs(
+    model: Any, plan: LossPlan, attention: HFAttention, batch: Batch, split: SequenceSplit
+) -> dict[str, Tensor]:
     """A `LanguageModel`'s outputs, after `add_loss`. Only the loss has the auxiliary term: metrics do not."""
     if "labels" not in batch:
         return {"logits": attention.call(model, batch, split).logits}
@@ -56,9 +60,11 @@ def batch_outputs(model: Any, attention: HFAttention, batch: Batch, split: Seque
     result = share_of_loss({key: outputs[key] for key in ("loss", "summed", "tokens")}, labels, split)
     if "auxiliary" not in outputs:
         return result
-    if split.degree > 1:
-        return with_balance_loss(result, model.config, outputs["router_logits"], labels, split)
-    return result | {"loss": result["loss"] + outputs["auxiliary"].where(result["tokens"] > 0, 0)}
+    if plan.top_k:
+        auxiliary = balance_loss(outputs["router_logits"], plan.top_k, real_tokens(batch), split)
+    else:
+        auxiliary = outputs["auxiliary"].where(result["tokens"] > 0, 0)
+    return result | {"loss": result["loss"] + plan.auxiliary_weight * auxiliary}
 
 
 @dataclass
@@ -98,5 +104,5 @@ def _forward(
         summed = plain_cross_entropy(outputs.logits, targets)
     result = loss_outputs(summed, targets)
     if plan.auxiliary_weight and isinstance(getattr(outputs, "aux_loss", None), Tensor):
-        result |= {"auxiliary": plan.auxiliary_weight * outputs.aux_loss, "router_logits": outputs.router_logits}
+        result |= {"auxiliary": outputs.aux_loss, "router_logits": outputs.router_logits}
     return result

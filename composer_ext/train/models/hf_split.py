@@ -1,13 +1,10 @@
-"""The two parts of a Hugging Face model, besides attention, that depend on the whole row and not on one token."""
+"""Rotary embeddings under context parallelism: some depend on the whole row, and not on one token."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-from composer_ext.parallel.sequence_split import SequenceSplit
-from composer_ext.train.models.loss_kernel import IGNORED
 
 
 class WholeRowRotary:
@@ -34,30 +31,3 @@ class WholeRowRotary:
 
     def _drop_column(self, module: nn.Module, args: Any, tables: Sequence[Tensor]) -> Any:
         return None if self.last_position is None else tuple(table[:, :-1] for table in tables)
-
-
-def with_balance_loss(
-    outputs: dict[str, Tensor],
-    config: Any,
-    router_logits: Sequence[Tensor] | None,
-    labels: Tensor,
-    split: SequenceSplit,
-) -> dict[str, Tensor]:
-    """Add this rank's part of a mixture's auxiliary loss. The mean over the ranks is that of the whole rows.
-
-    The loss is the experts' shares of the tokens times their mean probabilities, as in the Switch Transformer. The
-    shares have no gradient, so they are all that the ranks need to exchange.
-    """
-    if not router_logits:
-        return outputs
-    is_token = split.own(torch.ones_like(labels)).flatten()
-    experts, top_k = router_logits[0].shape[-1], config.num_experts_per_tok
-    chosen, probabilities = labels.new_zeros(experts), torch.zeros(experts, device=labels.device)
-    for logits in router_logits:
-        scores = logits.softmax(-1)
-        chosen.scatter_add_(0, scores.topk(top_k).indices.flatten(), is_token.repeat_interleave(top_k))
-        probabilities = probabilities + (scores.float() * is_token[:, None]).sum(0)
-    count = len(router_logits) * labels.numel()
-    balance = experts * (split.total(chosen) / count * probabilities).sum() * (split.degree / count)
-    has_targets = (labels[:, 1:] != IGNORED).any()
-    return outputs | {"loss": outputs["loss"] + config.router_aux_loss_coef * balance * has_targets}

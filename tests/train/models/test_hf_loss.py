@@ -71,6 +71,31 @@ def test_a_mixtures_loss_includes_its_auxiliary_loss(tmp_path, family, loss_fn):
     assert all(not gradient.any() for gradient in gradients(model, no_targets).values())
 
 
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [("qwen3_moe", MIXTURES["qwen3_moe"]), ("olmoe", BALANCED | {"num_experts": 4, "num_experts_per_tok": 3})],
+)
+def test_padding_does_not_count_in_the_auxiliary_loss_and_prompts_do(tmp_path, family, keys):
+    model, batch = perturbed(from_config(tmp_path, family, keys)), tokens()
+    mask = torch.arange(24) < torch.tensor([[9], [20]])
+    batch = {"input_ids": batch["input_ids"] * mask, "labels": batch["labels"].where(mask, -100)}
+    batch["labels"][:, :5] = -100
+    ours, theirs = model(batch)["loss"], model.model(**batch, attention_mask=mask.long()).loss
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(gradients(model, ours), gradients(model, theirs))
+    assert "padding" not in model.describe()["loss"]
+
+
+def test_an_auxiliary_loss_of_another_kind_stays_the_models_own(tmp_path, monkeypatch):
+    module = transformers.models.mixtral.modeling_mixtral
+    monkeypatch.setattr(module, "load_balancing_loss_func", lambda logits, *_: logits[0].square().mean())
+    model = perturbed(from_config(tmp_path, "mixtral", MIXTURES["mixtral"]))
+    assert_the_models_own(model, tokens())
+    assert "padding counts" in model.describe()["loss"]
+    with raises("context-parallel-unsupported"):
+        model.split_sequences(2, 24)
+
+
 def test_a_mixture_from_scratch_is_warned_of_no_auxiliary_loss(tmp_path, recwarn):
     AutoModelForCausalLM.from_config(config_of("mixtral", output_router_logits=False)).save_pretrained(tmp_path)
     build(tmp_path)
