@@ -1,10 +1,10 @@
 # yaml-language-server: $schema=schema.json
 # Fine-tuning SmolLM2-135M-Instruct on four chats, in FP8. It needs no GPU, and downloads 270 MB.
-#   composer-ext train yamls/smollm2-135m.yaml
+#   composer-ext train smollm2-135m
 #   composer-ext export runs/smollm2-135m my-model
 variables:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
-  data_local: yamls/chats.jsonl  # For chats of your own, also raise max_seq_len to fit the longest.
+  data_local: builtin  # The chats in yamls/chats.jsonl. For your own, also raise max_seq_len to fit the longest.
 
 run_name: smollm2-135m
 max_seq_len: 192

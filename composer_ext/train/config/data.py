@@ -1,21 +1,25 @@
 """The `tokenizer`, `train_loader` and `eval_loader` sections, with llm-foundry's keys. Nothing here imports torch."""
 
-import glob
-import re
 from collections.abc import Iterator, Mapping
-from decimal import Decimal
 from math import ceil
-from os import fsencode
-from os.path import expanduser
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from composer_ext.core.sizes import parse_size
 from composer_ext.core.unsupported import FOUNDRY_ROUTE, left_to_foundry
-from composer_ext.core.validation import Problem, Section, any_case, checked_by, validation_error
+from composer_ext.core.validation import Problem, Section, any_case, validation_error
 from composer_ext.errors import did_you_mean
+from composer_ext.train.config.data_values import (
+    Columns,
+    Count,
+    GivenName,
+    Name,
+    PackingRatio,
+    Seconds,
+    Size,
+    TargetPrompts,
+    TokenId,
+)
 
 BUILTIN = "builtin"
 BYTES = "bytes"
@@ -28,75 +32,10 @@ _SHUFFLE_ALGORITHMS = ("py1e", "py1br", "py1s", "py2s", "naive")
 _FINETUNING_KEYS = {"preprocessing_fn", "target_prompts", "target_responses", "packing_ratio"}
 _FINETUNING_KEYS |= {"allow_pad_trimming", "pad_to_longest", "max_leftover_bins_to_keep"}
 _TEXT_KEYS = {"column", "eos_token_id", "bos_token_id", "reader"}
-_COLUMN_SETS = ({"prompt", "response"}, {"messages"}, {"messages", "tools"}, {"input_ids", "labels"})
-
-
-def glob_matches(pattern: str) -> list[str]:
-    """The files that a `local` with wildcards stands for, in the same order on every machine."""
-    found = glob.glob(pattern, recursive=True)  # noqa: PTH207  Path.glob takes no absolute pattern.
-    return [str(path) for path in sorted(set(map(Path, found))) if path.is_file()]
-
-
-def _count(value: Any) -> Any:
-    """Streaming's way to write a count: 100k, 1.5m, 2b."""
-    if isinstance(value, str) and (match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([kmb])", value.lower())):
-        return int(Decimal(match[1]) * 1000 ** ("kmb".index(match[2]) + 1))
-    return value
-
-
-def _size(value: Any) -> Any:
-    return parse_size(value) if isinstance(value, str) else value
-
-
-def _name(value: Any) -> Any:
-    """YAML reads a folder called 2024 as a number, and an empty variable as an empty string."""
-    return str(value) if type(value) is int else None if value == "" else value
-
-
-def _possible_path(value: str | None) -> str | None:
-    """Refuses what no file could be called, for which pathlib would raise."""
-    if value is None or "://" in value:
-        return value
-    if "\0" in value or len(fsencode(value)) > 4000 or any(len(fsencode(part)) > 255 for part in value.split("/")):
-        raise ValueError("This is not a path: it is too long, or has a NUL.")
-    if value.startswith("~") and expanduser(value) == value:  # noqa: PTH111  Path.expanduser would raise.
-        raise ValueError(f"There is no home folder for `{value.split('/')[0]}`. Your own is ~/.")
-    return value
-
-
-def _columns(value: Any) -> Any:
-    if value is not None and not (isinstance(value, Mapping) and set(value) in _COLUMN_SETS):
-        raise ValueError(
-            "A config never runs code here, so this names columns: {prompt: question, response: answer}, "
-            "{messages: chat} or {input_ids: ids, labels: targets}."
-        )
-    return value
-
-
-def _target_prompts(value: Any) -> str:
-    text = re.sub(r"\s", "", str(value).lower())  # Null becomes `none`.
-    if not re.fullmatch(r"none|all|length>=[1-9][0-9]{0,8}", text):
-        raise ValueError(f"Expected `none`, `all` or `length>=N`, got {value!r}.")
-    return text
-
-
-def _packing_ratio(value: Any) -> Any:
-    if isinstance(value, str) and value.strip().lower() == "auto":
-        return "auto"
-    if value is not None and not (type(value) in (int, float) and 1 <= value <= 2**30):
-        raise ValueError(f"Expected `auto`, or a number of examples from 1 up, got {value!r}.")
-    return value
-
-
-Name = Annotated[str | None, BeforeValidator(_name), AfterValidator(_possible_path)]
-Count = Annotated[int, Field(gt=0, le=10**15), BeforeValidator(_count)]
-TokenId = Annotated[int, Field(ge=0, lt=2**32)]
-# The system's calls take a wait as 32 bits of milliseconds.
-Seconds = Annotated[float, Field(le=2e6)]
 
 
 class TokenizerConfig(Section):
-    name: Annotated[str, AfterValidator(_possible_path)] = BYTES
+    name: GivenName = BYTES
     """`bytes`, a Hugging Face name, or a folder with a saved tokenizer."""
     kwargs: Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})] = Field(default_factory=dict)
     """Keywords for Hugging Face's `AutoTokenizer.from_pretrained`."""
@@ -124,7 +63,7 @@ class SourceConfig(Section):
     """A subfolder of `local`, or a word in its files' names. Data without splits is divided into `train` and `val`."""
     column: str = TEXT_COLUMN
     """For the text loader: the column that holds the text."""
-    preprocessing_fn: Annotated[dict[str, str] | None, BeforeValidator(_columns)] = None
+    preprocessing_fn: Columns = None
     """For fine-tuning: your own names for the columns, as in `{prompt: question, response: answer}`."""
     download_retry: PositiveInt = 2
     """Attempts to download a shard."""
@@ -188,7 +127,7 @@ class DatasetConfig(SourceConfig):
     """Add `sequence_id` to each batch, with a new sequence at this token."""
     token_encoding_type: Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"] = "int64"
     """The type of the ids in an MDS `tokens` column that is stored as plain bytes."""
-    cache_limit: Annotated[PositiveInt, checked_by(_size)] | None = None
+    cache_limit: Size | None = None
     """Disk space for downloaded shards, such as 500GB. The oldest are deleted first."""
     reader: Literal["builtin", "streaming"] = "builtin"
     """`streaming` trains from MDS shards through mosaicml-streaming's own dataset, which divides them among nodes."""
@@ -207,9 +146,9 @@ class DatasetConfig(SourceConfig):
 
     target_responses: Annotated[Literal["last", "all"], any_case("last", "all")] = "last"
     """For fine-tuning: which answers of a conversation are learnt."""
-    target_prompts: Annotated[str, BeforeValidator(_target_prompts)] = "none"
+    target_prompts: TargetPrompts = "none"
     """For fine-tuning: which prompts are learnt too: `none`, `all`, or `length>=N` for those of N tokens or more."""
-    packing_ratio: Annotated[float | Literal["auto"] | None, BeforeValidator(_packing_ratio)] = None
+    packing_ratio: PackingRatio = None
     """For fine-tuning: `auto` fills each sample with examples, and a number limits how many it has."""
     decoder_only_format: Annotated[bool, left_to_foundry("encoder-decoder models", True)] = True
     """Only true."""
@@ -311,8 +250,6 @@ class LoaderConfig(Section):
         for path, section in sections.items():
             for key in sorted(section.changed & its_keys):
                 yield f"{path}.{key}", f"This is for the loader with `name: {other}`."
-            if self.name == FINETUNING and section.local == BUILTIN:
-                yield f"{path}.local", "The built-in corpus has no examples for fine-tuning. Give a file of your own."
 
     @model_validator(mode="before")
     @classmethod

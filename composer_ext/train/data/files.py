@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from composer_ext.console import notice
 from composer_ext.errors import ComposerExtError, warn
-from composer_ext.train.config.data import BUILTIN, glob_matches
+from composer_ext.train.config.data import BUILTIN
+from composer_ext.train.config.data_values import glob_matches
 from composer_ext.train.data import splits
 from composer_ext.train.data.rows import kind_of
 

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from composer_ext.train.config.data import BUILTIN, glob_matches
+from composer_ext.train.config.data import BUILTIN
+from composer_ext.train.config.data_values import glob_matches
 from composer_ext.train.config.run import RunConfig
 
 # os.path's tests give False where pathlib's raise, as inside a folder that can't be read.
