@@ -129,7 +129,8 @@ def require_in_vocabulary(token_id: int, vocab_size: int, name: str) -> None:
         raise ComposerExtError(
             f"The token id {token_id} in {name} is beyond the model's vocabulary.",
             f"The model has ids 0 to {vocab_size - 1}, so it was made for another tokenizer.",
-            "Raise model.vocab_size, or use data and a tokenizer that go with the model. "
+            "Use data and a tokenizer that go with the model. For tokens that you added, raise an MPT's vocab_size, "
+            "or set a Hugging Face model's allow_embedding_resizing. "
             "For MDS tokens stored as plain bytes, check the dataset's token_encoding_type.",
             id="token-beyond-vocabulary",
         )

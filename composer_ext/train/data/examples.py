@@ -26,7 +26,7 @@ from composer_ext.train.data.tokenizer import Tokenizer
 from composer_ext.train.data.tokens import document_ending
 
 MOST_IDS = 2**30
-_COLUMNS = ("messages", "conversations", "tools", "prompt", "response", "completion", "turns")
+_COLUMNS = ("messages", "conversations", "system", "tools", "prompt", "response", "completion", "turns")
 _READY_COLUMNS = ("input_ids", "labels", "attention_mask")
 
 
@@ -111,6 +111,8 @@ class ExampleMaker:
         elif "messages" in values or isinstance(values["prompt"], list):
             parts = [values["messages"]] if "messages" in values else [values["prompt"], values["response"]]
             messages = [message for part in parts for message in messages_of(part)]
+            if values.get("system") and not any(message["role"] == "system" for message in messages):
+                messages = messages_of([{"role": "system", "content": values["system"]}]) + messages
             found = [self._joined(turns) for turns in self._chat(messages, values.get("tools"), notes)]
         else:
             found = [self._joined(self._pair(values["prompt"], values["response"]))]

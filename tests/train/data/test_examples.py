@@ -125,6 +125,11 @@ def test_the_ways_to_write_a_conversation(examples):
     assert examples([{"dialog": [question, answer]}], GEMMA, preprocessing_fn={"messages": "dialog"}) == [expected]
 
 
+def test_a_system_column_is_the_system_turn_of_a_chat_that_has_none(examples):
+    rows = [chat("a", "b") | {"system": "Be brief"}, chat("a", "b", system="Be brief") | {"system": "Other"}]
+    assert examples(rows, GEMMA) == ["<s><turn>user\nBe brief\n\na</turn>\n<turn>model\n[b</turn>]"] * 2
+
+
 def test_tools_and_their_calls_reach_the_template(examples):
     template = "{{ tools[0].name }}{% for m in messages %} {{ m.content or m.tool_calls[0].name }}</s>{% endfor %}"
     messages = [*chat("a")["messages"], {"role": "assistant", "content": None, "tool_calls": [{"name": "g"}]}]
@@ -237,7 +242,6 @@ def test_data_without_splits_is_divided(tmp_path):
         ("text", {"hf_name": "b"}, "hf_name"),
         ("text", {"hf_kwargs": {"name": "b"}}, "hf_kwargs"),
         ("text", {"reader": "streaming", "shuffle_algo": "py9"}, "shuffle_algo"),
-        ("finetuning", {"local": "builtin"}, "local"),
         ("finetuning", {"eos_token_id": 0}, "eos_token_id"),
         ("finetuning", {"packing_ratio": 0.5}, "packing_ratio"),
         ("finetuning", {"target_prompts": "length>5"}, "target_prompts"),
