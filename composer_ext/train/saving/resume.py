@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -16,6 +17,7 @@ from torch.distributed.checkpoint import CheckpointException, FileSystemReader
 from torch.optim import Optimizer
 
 from composer_ext.compat.composer import take_loaded_rng_state
+from composer_ext.compat.hf_peft import plain_name
 from composer_ext.errors import ComposerExtError
 from composer_ext.train.saving.ranks import first_failure
 from composer_ext.train.saving.saver import CheckpointSaver
@@ -42,11 +44,13 @@ class Loading(Callback):
             if type(callback).state_dict is Callback.state_dict:  # It has no state, so it can't miss any.
                 warnings.filterwarnings("ignore", f"{type(callback).__qualname__} is not in the state_dict")
         source, config = self._local_source(state), state.fsdp_config
-        if self._strict and source and source.is_dir():
+        if source and source.is_dir():
             keys = FileSystemReader(source).read_metadata().state_dict_metadata
-            _require_weights(state.model, (key.removeprefix(_MODEL) for key in keys if key.startswith(_MODEL)))
-        elif self._strict:
-            self._until_loaded.callback(state.model.register_load_state_dict_pre_hook(_check_loaded).remove)
+            names = (key.removeprefix(_MODEL) for key in keys if key.startswith(_MODEL))
+            _require_weights(state.model, names, self._strict)
+        else:
+            hook = state.model.register_load_state_dict_pre_hook(partial(_check_loaded, self._strict))
+            self._until_loaded.callback(hook.remove)
         if config is None:
             if source and source.is_dir():
                 raise ComposerExtError(
@@ -78,10 +82,10 @@ class Loading(Callback):
         return Path(partial_format(self._load_path, run_name=state.run_name, rank=0))
 
 
-def _check_loaded(model: nn.Module, loaded: dict[str, Any], *_: Any) -> None:
+def _check_loaded(strict: bool, model: nn.Module, loaded: dict[str, Any], *_: Any) -> None:
     # Under FSDP2, torch has filled the gaps in a full checkpoint with the model's own weights.
     own = dict(model.named_parameters(remove_duplicate=False))
-    _require_weights(model, (name for name, value in loaded.items() if value is not own.get(name)))
+    _require_weights(model, (name for name, value in loaded.items() if value is not own.get(name)), strict)
 
 
 def _check_moments(optimizer: Optimizer, loaded: dict[str, Any]) -> None:
@@ -93,14 +97,23 @@ def _check_moments(optimizer: Optimizer, loaded: dict[str, Any]) -> None:
                     raise _load_error(f"It has no `{key}` in the optimizer's state of {name}.")
 
 
-def _require_weights(model: nn.Module, saved: Iterable[str]) -> None:
+def _require_weights(model: nn.Module, saved: Iterable[str], strict: bool) -> None:
     theirs, ours = (
         {name for name in names if not name.endswith("_extra_state")} for names in (saved, model.state_dict())
     )
     sides = {"model": sorted(ours - theirs), "checkpoint": sorted(theirs - ours)}
-    if differences := [
-        f"Only the {side} has {names[0]} ({len(names)} in all)." for side, names in sides.items() if names
-    ]:
+    # Also without `strict`: a model with only its unadapted layers loaded is neither the checkpoint's nor the base.
+    unplaced = {plain_name(name): name for name in sides["checkpoint"]}
+    if renamed := next((name for name in sides["model"] if plain_name(name) in unplaced), None):
+        raise ComposerExtError(
+            "The checkpoint and the model do not have LoRA on the same layers.",
+            f"The checkpoint's {unplaced[plain_name(renamed)]} is the model's {renamed}.",
+            "Run `composer-ext export CHECKPOINT FOLDER`. Then set model.pretrained_model_name_or_path=FOLDER "
+            "model.pretrained=true load_path=null.",
+            id="checkpoint-other-adapters",
+        )
+    differences = [f"Only the {side} has {names[0]} ({len(names)} in all)." for side, names in sides.items() if names]
+    if strict and differences:
         raise ComposerExtError(
             "The checkpoint is not of this model.",
             " ".join(differences),
