@@ -144,6 +144,16 @@ class ChatTemplate:
         return turns
 
 
+def end_of_answer(tokenizer: Tokenizer) -> int | None:
+    """The token with which a model learns to end its answers. None if the tokenizer can't write a plain chat."""
+    messages = [{"role": "user", "content": "Hello."}, {"role": ANSWERER, "content": "Hello."}]
+    try:
+        [[turn]] = ChatTemplate(tokenizer).turns(messages, None, {1: True})
+    except (BadRow, ComposerExtError):
+        return None
+    return turn.answer[-1]
+
+
 def require_whole_characters(text: str) -> None:
     if half := first_surrogate(text):
         raise BadRow(f"It has {half!a}, which is half of a character.")

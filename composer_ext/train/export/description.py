@@ -20,8 +20,10 @@ from torch import Tensor
 
 from composer_ext.core.validation import validate
 from composer_ext.errors import ComposerExtError, first_line, warn
+from composer_ext.train.config.data import FINETUNING
 from composer_ext.train.config.model import HFConfig, MPTConfig
 from composer_ext.train.config.run import RunConfig
+from composer_ext.train.data.chat import end_of_answer
 from composer_ext.train.data.tokenizer import Tokenizer
 from composer_ext.train.export.lora import Adapters, adapters_of
 from composer_ext.train.export.tokenizer import save_tokenizer
@@ -74,7 +76,7 @@ def describe(config: RunConfig, model: Any, tokenizer: Tokenizer) -> Description
     """`model` is as `build_model` left it, on `meta` or not."""
     settings = config.model
     files = files_from(partial(save_tokenizer, tokenizer))
-    files[_GENERATION] = as_json(_generation_settings(settings, model, tokenizer))
+    files[_GENERATION] = as_json(_generation_settings(config, model, tokenizer))
     if isinstance(settings, MPTConfig):
         return Description(files, mpt=settings)
     files["config.json"] = model.config.to_json_string().encode()
@@ -93,17 +95,19 @@ def as_json(content: Mapping[str, Any]) -> bytes:
     return (json.dumps(content, indent=2, sort_keys=True) + "\n").encode()
 
 
-def _generation_settings(settings: MPTConfig | HFConfig, model: Any, tokenizer: Tokenizer) -> dict[str, Any]:
-    """A pretrained model's own, which also stop at the token that ended each text in training."""
+def _generation_settings(config: RunConfig, model: Any, tokenizer: Tokenizer) -> dict[str, Any]:
+    """A pretrained model's own, which also stop at the tokens that ended each text and answer in training."""
+    settings = config.model
     generation: dict[str, Any] = {"bos_token_id": next(iter(tokenizer.opening), None)}
     if isinstance(settings, HFConfig) and settings.pretrained:
         ids = ("bos_token_id", "eos_token_id", "pad_token_id")
         from_config = {key: getattr(model.config.get_text_config(), key, None) for key in ids}
         generation = _saved_generation_settings(settings) or from_config
-    own = generation.get("eos_token_id")
-    ends = own if isinstance(own, list) else [own]
-    if tokenizer.eos_token_id not in (None, *ends):
-        generation["eos_token_id"] = tokenizer.eos_token_id if own is None else [*ends, tokenizer.eos_token_id]
+    for end in (tokenizer.eos_token_id, end_of_answer(tokenizer) if config.train_loader.name == FINETUNING else None):
+        own = generation.get("eos_token_id")
+        ends = own if isinstance(own, list) else [own]
+        if end not in (None, *ends):
+            generation["eos_token_id"] = end if own is None else [*ends, end]
     # With `_from_model_config`, transformers may derive these settings from config.json again.
     return {key: value for key, value in generation.items() if value is not None and key != "_from_model_config"}
 

@@ -16,6 +16,7 @@ from composer_ext.train.run import run
 from tests.expect import raises, warns
 from tests.memory import peak_bytes
 from tests.ranks import run_ranks
+from tests.train.data.chats import GEMMA, chat, save_chat_tokenizer, write_rows
 from tests.train.export.runs import (
     EXPERTS,
     LORA,
@@ -75,6 +76,53 @@ def test_adapters_of_a_changed_base_model_are_exported_with_a_warning():
         export("saved", "alone", "--adapter")
 
 
+def chats_with_a_new_token():
+    """The overrides for a base model that gets a template, whose answers end in a token that it did not have."""
+    size = len(AutoTokenizer.from_pretrained(save_chat_tokenizer(Path("tokenizer"), None)))
+    write_rows(Path("chats.jsonl"), [chat("France" * (number % 3 + 1), "Paris") for number in range(12)])
+    keywords = {"chat_template": GEMMA.replace("</turn>", "<end>"), "additional_special_tokens": ["<end>"]}
+    return (
+        *save_base("plain", vocab_size=size, tie_word_embeddings=True, eos_token_id=1),
+        *(
+            "tokenizer.name=tokenizer",
+            f"tokenizer.kwargs={json.dumps(keywords)}",
+            "model.allow_embedding_resizing=true",
+        ),
+        *("train_loader=null", "train_loader={name: finetuning, dataset: {local: chats.jsonl, packing_ratio: auto}}"),
+        *("max_seq_len=48", "device_train_microbatch_size=1", LORA),
+    )
+
+
+def test_a_base_model_learns_a_new_template_and_generation_stops_where_its_answers_do(recwarn):
+    overrides = chats_with_a_new_token()
+    with warns("new-tokens-frozen", naming="modules_to_save=[embed_tokens,lm_head]"):
+        train(*overrides)
+    train(
+        *overrides, "model.peft_config.modules_to_save=[embed_tokens,lm_head]", "max_duration=30ba", "save_folder=run"
+    )
+    assert not [it for it in recwarn if "new-tokens-frozen" in str(it.message)]
+    export("run", "out")
+    tokenizer = AutoTokenizer.from_pretrained("out")
+    text = tokenizer.apply_chat_template(chat("France")["messages"], add_generation_prompt=True, tokenize=False)
+    prompt = tokenizer(text, add_special_tokens=False, return_tensors="pt")["input_ids"]
+    assert tokenizer.decode(load("out").generate(prompt, max_new_tokens=9)[0]) == f"{text}Paris<end>"
+
+
+def test_a_run_without_lora_is_adapted_through_its_export_and_never_loaded_in_part():
+    base = save_base("base")
+    logits = train(*base, "save_folder=saved")
+    for strict in (True, False):
+        with raises("checkpoint-other-adapters", naming="composer-ext export"):
+            train(*base, LORA, *_only_weights("saved/latest-rank0.pt", strict))
+    export("saved/latest-rank0.pt", "out")
+    adapted = train(*base, LORA, "model.pretrained_model_name_or_path=out", "optimizer.lr=1e-12")
+    torch.testing.assert_close(adapted, logits)
+
+
+def _only_weights(path, strict):
+    return f"load_path={path}", "load_weights_only=true", f"load_strict_model_weights={strict}"
+
+
 def _sharded_runs(folder, cases):
     os.chdir(folder)
     logits = {}
@@ -85,6 +133,12 @@ def _sharded_runs(folder, cases):
     # The description is no part of a run's state, and a resume does not ask for it.
     resumed = run(config_for(*cases["mpt"], "save_folder=mpt/saved", "autoresume=true"))
     assert torch.equal(logits_of(resumed.state.model), logits["mpt"])
+
+    resumed = run(config_for(*cases["chats"], "load_path=chats/saved/ep0-ba1"))
+    assert torch.equal(logits_of(resumed.state.model), logits["chats"])
+    for path in ("tied/saved/ep0-ba2", "full/saved/ep0-ba2-rank0.pt"):
+        with raises("checkpoint-other-adapters"):
+            run(config_for(*cases["lora"], *_only_weights(path, strict=False)))
 
     writing._SMALLEST_SHARD = 1
     callback = "callbacks.hf_checkpointer={save_folder: deep, save_interval: 1ba}"
@@ -109,12 +163,21 @@ def test_sharded_runs_export_from_their_checkpoints_and_as_they_train(tmp_path):
         "tied": (*llama, *sharded, "save_weights_only=true"),
         "experts": (*save_base("moe", "qwen3_moe", **EXPERTS), *sharded, "save_in_background=true"),
         "lora": (*llama, LORA, *sharded),
+        "chats": (
+            *chats_with_a_new_token(),
+            "model.peft_config.modules_to_save=[lm_head]",
+            "save_interval=1ba",
+            *sharded,
+        ),
         "full": (*llama, "fsdp_config.state_dict_type=full"),
         "ddp": llama,
         "fp8": (*sharded, "algorithms.fp8_ckpt.fp8.all_gather=true"),
     }
     for name, logits in run_ranks(2, _sharded_runs, tmp_path, cases)[0].items():
         export(f"{name}/saved", f"{name}/out")
+        if name == "chats":  # Its adapters alone would need a base model that has grown.
+            assert_same_logits(load("chats/out"), logits)
+            continue
         during = f"{name}/huggingface/ba2"
         models = (
             load(f"{name}/out"),
