@@ -1,13 +1,19 @@
 """LoRA with FP8, checkpointing, sharding, a plan and a resume."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from composer_ext import FP8Checkpointing
 from composer_ext.compat.hf_peft import plain_name
 from composer_ext.train.build import build_trainer
 from composer_ext.train.config.load import parse_config
 from tests.parallel.jobs import gap, on_ranks, train
+from tests.train.export.runs import TOKENS, export, load
+from tests.train.models.kept.write import last_logits
 from tests.train.models.lora_runs import MODES, lora_run, save_llama
 
 FP8 = {"backend": "emulated"}
@@ -50,6 +56,18 @@ def test_checkpointing_and_resuming_change_no_bit_though_no_block_input_needs_a_
     assert [gap(run, plain) for run in others] == [0, 0]
     assert not changed(plain, weights)
     assert all(tensor.any() for name, tensor in plain.weights.items() if ".lora_B." in name)
+
+
+@pytest.mark.filterwarnings("error:.*data-changed")
+@pytest.mark.parametrize("kept", sorted(Path(__file__).parent.glob("kept/lora-*")), ids=lambda path: path.name)
+def test_a_kept_checkpoint_resumes_and_exports(kept):
+    shutil.copytree(kept, ".", dirs_exist_ok=True)
+    expected = load_file("logits.safetensors")
+    # With another seed, only the checkpoint can lead to those logits.
+    torch.testing.assert_close(last_logits("load_path=2.pt", "seed=6"), expected["unbroken"], rtol=0, atol=1e-4)
+    export("2.pt", "out")
+    torch.testing.assert_close(load("out")(TOKENS).logits[:, -1], expected["saved"], rtol=0, atol=1e-4)
+    assert (expected["saved"] - expected["unbroken"]).abs().max() > 0.01
 
 
 @pytest.mark.slow
