@@ -6,6 +6,7 @@ import time
 from typing import TYPE_CHECKING
 
 from composer_ext.cli.arguments import Overrides, Yaml
+from composer_ext.console import notice
 from composer_ext.environment.launch import Launch, find_launch
 from composer_ext.errors import ComposerExtError
 
@@ -27,6 +28,8 @@ def train(yaml: Yaml, overrides: Overrides = None) -> None:
 
     launch = find_launch(os.environ)
     os.environ.update(launch.variables)
+    if launch.variables.get("RANK") == "0":
+        notice("SLURM: waiting for all {WORLD_SIZE} tasks at {MASTER_ADDR}:{MASTER_PORT}.".format_map(launch.variables))
     try:
         config = load_config(yaml, overrides or [])
         _require_one_layout(config, launch)

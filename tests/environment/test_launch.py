@@ -6,11 +6,12 @@ import subprocess
 import pytest
 
 from composer_ext.environment.launch import find_launch
-from tests.expect import raises
+from tests.expect import raises, warns
 from tests.slurm import task_environments
 
 PLACES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK")
-BATCH_SHELL = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "16", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
+FIRST_OF_16 = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "16", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
+BATCH_SHELL = FIRST_OF_16 | {"ENVIRONMENT": "BATCH"}
 
 
 def places(environments):
@@ -69,8 +70,7 @@ def test_a_task_that_sees_one_gpu_uses_its_first():
     "environment",
     [
         pytest.param({}, id="no SLURM"),
-        pytest.param(BATCH_SHELL, id="sbatch's shell"),
-        pytest.param(task([8]) | {"SLURM_STEP_ID": "4294967290"}, id="salloc's shell"),
+        pytest.param(FIRST_OF_16 | launched(3, 8, 8), id="a launcher in a container"),
         pytest.param(task([1]) | {"SLURM_NTASKS": "16"}, id="one task of a larger job"),
         pytest.param(BATCH_SHELL | launched(3, 8, 8), id="a launcher in sbatch's shell"),
         pytest.param(task([1]) | launched(3, 8, 8), id="a launcher as the only task"),
@@ -85,12 +85,53 @@ def test_these_are_left_as_they_are(environment):
     assert find_launch(environment).variables == {}
 
 
+@pytest.mark.parametrize(
+    "environment",
+    [BATCH_SHELL, task([16]) | {"SLURM_STEP_ID": "4294967290"}, {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "16"}],
+    ids=["sbatch", "salloc on a node", "salloc on the login node"],
+)
+def test_a_jobs_own_shell_is_one_process_and_says_so(environment):
+    with warns("tasks-idle", naming="16 tasks"):
+        assert find_launch(environment).variables == {}
+
+
+def passed_on(layout, hosts, list_name="SLURM_JOB_NODELIST"):
+    """The few variables that a container's wrapper lets through."""
+    kept = ("SLURM_JOB_ID", "SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID")
+    job = {"SLURM_NTASKS": str(sum(layout)), list_name: hosts}
+    return [job | {name: it[name] for name in kept} for it in task_environments(layout, hosts)]
+
+
+@pytest.mark.parametrize("step", [{}, {"SLURM_STEP_ID": "0"}, {"SLURM_STEPID": "0"}, {"SLURM_STEP_ID": ""}], ids=str)
+@pytest.mark.parametrize("list_name", ["SLURM_JOB_NODELIST", "SLURM_NODELIST"])
+def test_the_most_common_variables_give_the_same_ranks_as_all_of_them(step, list_name):
+    for layout, hosts in [([2], "a"), ([2, 2, 1], "n[08-10]"), ([2] * 7, "rack[3-4]-gpu[7,9-10],big1")]:
+        expected = list(map(find_launch, task_environments(layout, hosts)))
+        assert [find_launch(it | step) for it in passed_on(layout, hosts, list_name)] == expected
+
+
+@pytest.mark.parametrize(
+    ("environment", "naming"),
+    [
+        ({"SLURM_PROCID": "1"}, "SLURM_NTASKS"),
+        (passed_on([2], "a")[1] | {"SLURM_NTASKS": "1"}, "SLURM_PROCID"),
+        (passed_on([1, 3], "a,b")[3], "SLURM_STEP_TASKS_PER_NODE"),
+        (passed_on([1, 1], "")[1], "SLURM_STEP_TASKS_PER_NODE"),
+        (BATCH_SHELL | {"SLURM_PROCID": "3"}, "SLURM_NODEID"),
+    ],
+)
+def test_a_later_task_that_cannot_join_is_refused(environment, naming):
+    with raises("rank-variables", naming):
+        find_launch(environment)
+
+
 def test_a_command_typed_into_sruns_shell_is_no_task_and_one_in_a_script_is():
     def under(*command):
         with subprocess.Popen(command, stdin=subprocess.PIPE) as shell:
             return find_launch(task([8]) | {"SLURM_PTY_PORT": "1", "SLURM_TASK_PID": str(shell.pid)}).variables
 
-    assert not under("bash", "--norc")
+    with warns("tasks-idle"):
+        assert not under("bash", "--norc")
     assert under("bash", "-c", "read; true")
     assert find_launch(task([8]) | {"SLURM_PTY_PORT": "1", "SLURM_TASK_PID": str(os.getpid())}).variables
 
@@ -106,6 +147,7 @@ def test_sruns_own_mpi_variables_are_not_mpirun():
         (task([2]) | launched(0, 1, 1), "srun started 2"),
         (task([8]) | launched(1, 8, 8), "srun started 8"),
         (task([8, 8]) | launched(1, 16, 8), "srun started 16"),
+        (passed_on([1, 1], "a,b")[1] | launched(0, 8, 8), "srun started 2"),
         ({"OMPI_COMM_WORLD_SIZE": "4"}, "mpirun started 4"),
         (task([1, 1]) | {"PMI_SIZE": "16"}, "mpirun started 16"),
         ({"PMI_SIZE": "2", "PMI_RANK": "0"} | launched(0, 8, 8), "mpirun started 2"),
