@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import functional
 
 from composer_ext.parallel.layout import RankLayout
+from composer_ext.parallel.mesh import own_group
 
 # By degree. A model holds no process group, so that it can be copied, and traced without one.
 _GROUPS: dict[int, dist.ProcessGroup] = {}
@@ -23,11 +23,9 @@ _GROUPS: dict[int, dist.ProcessGroup] = {}
 
 def connect(ranks: RankLayout, device_type: str) -> None:
     """Make the groups that share sequences. Every rank must call this before a split model runs."""
-    shape = ranks.data_parallel_size, ranks.context_parallel_size
-    mesh = init_device_mesh(device_type, shape, mesh_dim_names=("batch", "sequence"))
-    group = mesh.get_group("sequence")
-    # Not DDP's own group: a rank with an unused parameter starts DDP's reductions later than the others do.
-    _GROUPS[ranks.context_parallel_size] = dist.new_group() if group is dist.group.WORLD else group
+    grid = torch.arange(ranks.world_size, device="cpu").view(-1, ranks.context_parallel_size)
+    # Never DDP's own group: a rank with an unused parameter starts DDP's reductions later than the others do.
+    _GROUPS[ranks.context_parallel_size] = own_group(grid, device_type)
 
 
 @torch.library.custom_op("composer_ext::all_to_all", mutates_args=())
