@@ -63,6 +63,8 @@ def _fit(config: RunConfig, trainer: Trainer) -> int | None:
     except Preempted as stop:
         if state.timestamp.batch > start.batch:
             _save_before_stopping(config, trainer, stop)
+        if stop.skipped:  # An export may be due. The save comes first, since SIGKILL may not leave time for both.
+            trainer.engine.run_event(stop.skipped)
         return stop.signal_number
     end = state.timestamp
     elapsed = timedelta(seconds=round((end.total_wct - start.total_wct).total_seconds()))

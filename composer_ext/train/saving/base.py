@@ -4,7 +4,7 @@ import shutil
 import time
 import warnings
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +25,7 @@ from composer_ext.train.saving.record import Record
 from composer_ext.train.saving.writing import Snapshots, StateDict, Writers, gather_state, is_offloaded
 
 _SAVING_EVENTS = (Event.BATCH_CHECKPOINT, Event.EPOCH_CHECKPOINT, Event.ITERATION_CHECKPOINT)
+_SECONDS_OF_A_TURN = 0.2
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,9 @@ class Saver(callbacks.CheckpointSaver):
         if not self._under_way:
             return
         (save, work), self._under_way = self._under_way, None
+        # In short turns: an upload may take longer than `dist_timeout` lets the other ranks wait in one collective.
+        while any(dist.all_gather_object(work is not None and not wait([work], _SECONDS_OF_A_TURN).done)):
+            pass
         with self._abandoning(save):
             from_every_rank(work.result if work else lambda: None)
         from_first_rank(lambda: self.conclude(save, state, logger))

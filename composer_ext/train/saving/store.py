@@ -44,6 +44,7 @@ class CheckpointSaver(Saver):
         self._root = Path(self._temporary.name)
         super().__init__(config, str(self._root / prefix))
         self._linked: Path | None = None
+        self._resumed: tuple[Path | None, int] | None = None
         from_every_rank(self._connect)
 
     def find_latest(self, run_name: str) -> tuple[str, Record | None] | None:
@@ -68,9 +69,13 @@ class CheckpointSaver(Saver):
 
     def fit_start(self, state: State, logger: Logger) -> None:
         """A store that can't be written to stops the run now, not at its first save."""
+        self._resumed = self._linked, int(state.timestamp.batch)
         from_first_rank(lambda: self._upload_text(self.folder_of(state) / ".write-test", ""))
 
     def write(self, save: Save, gathered: StateDict) -> list[Path]:
+        # A run that resumes on an epoch's last batch saves that batch again, and the name may not show the epoch.
+        if (save.checkpoint, save.batch) == self._resumed:
+            return []
         return save.writers.write(gathered, save.checkpoint)
 
     def send(self, save: Save, files: list[Path]) -> None:

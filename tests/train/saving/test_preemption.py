@@ -87,8 +87,19 @@ def preempted_again_and_again(folder):
         "resumed": attempt(yaml),
         "unbroken": train(settings(**KEYS)),
         "no folder": attempt(settings(), SignalAt(Event.BATCH_END, 1, 0, TERM)),
+        "exports": exported_despite_signals(folder / "exporting"),
         "compressing": while_compressing(settings(**saving | {"save_folder": str(folder / "gz")})),
     }
+
+
+def exported_despite_signals(folder):
+    """Half way and at the end, each time in the evaluation that comes before the export."""
+    exporting = {"hf_checkpointer": {"save_folder": str(folder), "save_interval": "0.5dur"}, "fp8_monitor": {}}
+    keys = {"max_duration": "1ep", "eval_interval": "2ba", "eval_subset_num_batches": 3, "train_loader": TEXT}
+    keys |= {"save_folder": str(folder), "autoresume": True, "callbacks": exporting}
+    yaml = settings(**KEYS | keys, fp8_ckpt={"fp8": {"backend": "emulated"}, "compile": False})
+    statuses = [attempt(yaml, SignalAt(Event.EVAL_START, batch, 1, USR1))[0] for batch in (2, 4)]
+    return statuses, sorted(it.parent.name for it in folder.glob("huggingface/*/config.json"))
 
 
 def while_compressing(yaml):
@@ -129,6 +140,10 @@ def test_all_ranks_stop_after_the_same_batch_and_save_it(ranks, moment, status, 
 
 def test_the_run_ends_as_the_unbroken_one(ranks):
     assert gap(ranks[0]["resumed"], ranks[0]["unbroken"]) == 0
+
+
+def test_an_export_that_is_due_after_an_evaluation_that_is_cut_short_is_written(ranks):
+    assert ranks[0]["exports"] == ([138, 138], ["ba2", "ba4"])
 
 
 def test_composer_waits_for_the_device_between_a_poll_and_its_answer():

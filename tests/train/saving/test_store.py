@@ -1,16 +1,22 @@
 """Saving to and resuming from an S3 server on loopback."""
 
 import os
+import signal
+import time
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
-from composer import Callback
+import torch
+from composer import Callback, Event
+from composer.utils import S3ObjectStore
 
 from composer_ext.train.saving.folder import record_path
 from tests.expect import raises
-from tests.parallel.jobs import DROPOUT, gap, settings, train
+from tests.parallel.jobs import DROPOUT, EVAL, gap, settings, train
 from tests.ranks import run_ranks
 from tests.s3 import s3, s3_environment, s3_server  # noqa: F401
+from tests.train.saving.test_preemption import SignalAt, attempt, signal_from_outside
 
 pytestmark = pytest.mark.usefixtures("s3")
 SHARDED = {"fsdp_config": {"state_dict_type": "sharded"}}
@@ -42,11 +48,35 @@ def on_a_rank(address, url):
     os.environ.update(s3_environment(address))
     unbroken = train(settings(model=DROPOUT, **SHARDED))
     kinds = {"full": {"fsdp_config": {}}, "sharded": SHARDED | {"save_in_background": True}}
-    return [gap(resumed(f"{url}/{name}", keys), unbroken) for name, keys in kinds.items()]
+    gaps = [gap(resumed(f"{url}/{name}", keys), unbroken) for name, keys in kinds.items()]
+    return [*gaps, gap(preempted_in_a_long_upload(f"{url}/slow"), unbroken)]
+
+
+def preempted_in_a_long_upload(url):
+    """Rank 1 has nothing to upload. It must not wait for all of rank 0's in one collective, which would time out."""
+    upload, signalled = S3ObjectStore.upload_object, []
+
+    def slowly(store, key, file):
+        if key.endswith(".pt") and not signalled:
+            signalled.append(signal_from_outside(signal.SIGTERM))
+            # Training has few collectives left to do, so only waiting in turns brings so many.
+            enough, deadline = gathers.call_count + 12, time.monotonic() + 30
+            while gathers.call_count < enough:
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
+        upload(store, key, file)
+
+    yaml = saved(url, 9, fsdp_config={}, save_interval="1ba")
+    with (
+        patch.object(S3ObjectStore, "upload_object", slowly),
+        patch("torch.distributed.all_gather_object", wraps=torch.distributed.all_gather_object) as gathers,
+    ):
+        assert attempt(yaml)[0] == 143
+    return train(yaml | {"max_duration": "3ba"})
 
 
 def test_both_kinds_resume_on_two_ranks_from_composers_layout(bucket):
-    assert run_ranks(2, on_a_rank, os.environ["S3_ENDPOINT_URL"], bucket.url)[0] == [0, 0]
+    assert run_ranks(2, on_a_rank, os.environ["S3_ENDPOINT_URL"], bucket.url)[0] == [0, 0, 0]
     shards = [f"sharded/tiny/ep0-ba3/{name}" for name in (".metadata", "__0_0.distcp", "__1_0.distcp")]
     assert {*shards, "full/tiny/ep0-ba2-rank0.pt", "full/tiny/ep0-ba3-rank0.pt"} < {*bucket.keys()}
     links = {"full/tiny/latest-rank0.pt": "ep0-ba3-rank0.pt", "sharded/tiny/latest-sharded-rank0": "ep0-ba3"}
@@ -64,6 +94,18 @@ def test_a_checkpoint_with_no_record_resumes_past_an_upload_that_was_cut_short(b
     bucket.client.put_object(Bucket=bucket.name, Key="tiny/3.pt.gz", Body=b"with no link to it")
     result = train(saved(bucket.url, 3, **keys), [first := FirstBatch()])
     assert first.number == 2 and gap(result, train(settings(model=DROPOUT))) == 0
+
+
+def test_a_run_that_was_preempted_on_an_epochs_last_batch_goes_on_under_names_with_no_epoch(bucket):
+    keys = {"save_filename": "{batch}.pt", "save_interval": "1ep", "train_subset_num_batches": 2, **EVAL}
+    [status] = run_ranks(1, preempted_in_evaluation, os.environ["S3_ENDPOINT_URL"], saved(bucket.url, 3, **keys))
+    train(saved(bucket.url, 3, **keys), [first := FirstBatch()])
+    assert (status, first.number) == (143, 2) and "tiny/3.pt" in bucket.keys()  # noqa: SIM118
+
+
+def preempted_in_evaluation(address, yaml):
+    os.environ.update(s3_environment(address))
+    return attempt(yaml, SignalAt(Event.BATCH_END, 2, None, signal.SIGTERM))[0]
 
 
 def test_another_runs_checkpoint_is_neither_taken_nor_overwritten(bucket):
