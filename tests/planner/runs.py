@@ -147,7 +147,7 @@ def levels(function):
     """The bytes that `function()` holds after each allocation and release.
 
     The profiler misses it when gloo's thread is the last to let go of a buffer. That happens only to one that FSDP
-    drops just as its collective ends, so it counts as freed then.
+    or an all-to-all drops just as its collective ends, so it counts as freed then.
 
     Each checkpoint's copy of the random generator's state is left out. It is 5 kB, and never on a GPU.
     """
@@ -159,7 +159,7 @@ def levels(function):
         if event.name == "[memory]" and abs(event.extra_fields.alloc_size) != generator_state:
             allocations.append((event.start_time_ns, event.extra_fields.alloc_size, event.extra_fields.ptr, in_fsdp))
         elif event.name.startswith("c10d::"):
-            collective_ends.append(event.end_time_ns)
+            collective_ends.append((event.end_time_ns, "alltoall" in event.name))
         for child in event.children:
             visit(child, in_fsdp or event.name.startswith("FSDP::"))
 
@@ -174,8 +174,9 @@ def levels(function):
         if size > 0 or earlier:
             changes.append((time, size))
     for time, size, in_fsdp in [*lost, *alive.values()]:
-        if in_fsdp:
-            changes.append((min((end for end in collective_ends if end > time), default=math.inf), -size))
+        end, is_exchange = min((it for it in collective_ends if it[0] > time), default=(math.inf, False))
+        if in_fsdp or is_exchange:
+            changes.append((end, -size))
     return list(accumulate(size for _, size in sorted(changes)))
 
 
