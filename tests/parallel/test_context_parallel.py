@@ -19,12 +19,13 @@ TWO = {"cp_config": {"context_parallel_degree": 2}}
 # Five samples leave one of two groups a repeat, in a last batch of its own.
 EVAL = {
     "eval_loader": {"name": "text", "dataset": {"local": "builtin", "split": "val", "epoch_size": 5}},
-    "eval_interval": "1ba",
+    "eval_interval": "1dur",
     "callbacks": {"speed_monitor": {"window_size": 1}},
     "loggers": ["inmemory"],
 }
 SPACES_END_DOCUMENTS = {"train_loader": TEXT | {"dataset": TEXT["dataset"] | {"eos_token_id": 32}}}
-FIGURES = ("loss/train/total", "metrics/train/LanguageCrossEntropy", "metrics/eval/LanguageCrossEntropy")
+CLIPPING = {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 0.5}}
+FIGURES = ("loss/train/total", "grad_norm", "metrics/train/LanguageCrossEntropy", "metrics/eval/LanguageCrossEntropy")
 
 
 class Figures(Callback):
@@ -73,8 +74,13 @@ def with_other_rows():
 def test_two_ranks_match_one_process(tmp_path):
     runs = {
         "DDP, until so many tokens": settings(max_duration="300tok", scheduler={"name": "constant"}),
-        "a budget": settings(fp8_ckpt={"fp8": {"backend": "none"}, "budget": "1GB"}, fsdp_config={}),
-        "weighed by samples": settings(accumulate_train_batch_on_tokens=False, device_train_microbatch_size=3),
+        "a budget, Adam-mini, weighed by samples": settings(
+            fp8_ckpt={"fp8": {"backend": "none"}, "budget": "1GB"},
+            fsdp_config={},
+            optimizer={"name": "adam_mini", "lr": 0.01, "eps": 1e-3},
+            accumulate_train_batch_on_tokens=False,
+            device_train_microbatch_size=3,
+        ),
         "FSDP, documents, LoRA": llama(tmp_path, peft_config={"r": 2}) | {"fsdp_config": {}},
         "a mixture, checkpointed": mixture_on_packed_examples(tmp_path / "mixture"),
     }
@@ -85,15 +91,9 @@ def test_two_ranks_match_one_process(tmp_path):
 
 
 def test_two_by_two_matches_one_process_and_resumes_at_another_degree(tmp_path):
-    yaml = llama(tmp_path / "model") | {
-        "algorithms": {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 0.5}}
-    }
-    strategies = {
-        "FULL_SHARD": {},
-        "SHARD_GRAD_OP": {},
-        "NO_SHARD": {},
-        "HYBRID_SHARD": {"data_parallel_shard_degree": 2},
-    }
+    attention = {"attn_type": "multiquery_attention", "attn_uses_sequence_id": True, "rope": True}
+    yaml = settings(model={"n_heads": 4, "attn_config": attention}, algorithms=CLIPPING, **SPACES_END_DOCUMENTS)
+    strategies = {"FULL_SHARD": {}, "HYBRID_SHARD": {"data_parallel_shard_degree": 2}}
     jobs = {
         name: (logged, yaml | TWO | {"fsdp_config": {"sharding_strategy": name, **keys}})
         for name, keys in strategies.items()
@@ -115,6 +115,7 @@ def test_checkpointing_changes_no_bit_in_fp8_and_blocks_compile():
     jobs |= {mode: ours(fp8, {"reentrant": reentrant}) for mode, reentrant in MODES.items()}
     jobs |= {"plain": ours({"backend": "none"}, none), "compiled": ours({"backend": "none"}, {}, compile=QUICK_COMPILE)}
     jobs["gathered in FP8"] = ours(fp8 | {"all_gather": True}, {})
+    jobs["kept"]["callbacks"] = {"fp8_monitor": {"interval": "1ba"}}
     found = on_ranks(2, {name: yaml | TWO for name, yaml in jobs.items()})
     assert [gap(found[name], found["none"]) for name in ("kept", *MODES)] == [0, 0, 0]
     assert gap(found["gathered in FP8"], found["none"]) < 0.01

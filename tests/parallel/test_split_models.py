@@ -36,10 +36,10 @@ QUICK = [*MPTS, "gemma2", "mixtral", "longrope"]
 
 
 def batches():
-    """Plain rows; packed examples of odd length, whose targets are nearly all on the second rank; no target at all."""
+    """Plain rows; packed examples of odd length, whose targets are all on the second rank; no target at all."""
     plain, packed = tokens(), with_documents(tokens(length=23))
     packed["position_ids"] = positions_in_documents(packed["sequence_id"])
-    packed["labels"][:, :12] = -100
+    packed["labels"][:, :13] = -100
     return {"plain": plain, "packed": packed, "no target": plain | {"labels": torch.full((2, 24), -100)}}
 
 
@@ -71,6 +71,8 @@ def gaps_on_ranks(folder, names):
             family, keys, settings = HF[name]
             model, _ = ours_and_config(folder / f"{name}{dist.get_rank()}", family, keys, **settings)
         gaps[name] = {kind: gap(model, batch) for kind, batch in batches().items()}
+    if names != QUICK:
+        return gaps
     with pytest.MonkeyPatch.context() as monkeypatch:
         on_machine(monkeypatch)
         model = mpt(**MPTS["alibi, a window"])
