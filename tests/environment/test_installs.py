@@ -40,7 +40,7 @@ def test_a_healthy_install_passes_from_a_login_node(site, check):
     site.flash()
     for gpu in ("h100", "l40s"):
         status, found = check("mpt-3b", "--gpu", gpu, "--world-size", 8)
-        assert (status, found.keys()) == (0, {"not-checked"})
+        assert (status, found.keys()) == (0, {"not-checked", "gpu-memory"})
     assert check("mpt-3b", NO_FP8, "--gpu", "a100")[0] == 0
 
 
@@ -49,7 +49,7 @@ def test_mxfp8_on_a_b200_needs_a_torch_with_kernels_for_it(site, check):
     site.flash()
     status, found = check("mpt-3b", "--gpu", "b200", "algorithms.fp8_ckpt.fp8.recipe=mxfp8")
     too_old = before(torch.version.cuda, "12.8")
-    assert (status, found.keys() - {"not-checked"}) == ((1, {"cuda-version"}) if too_old else (0, set()))
+    assert (status, found.keys() - {"not-checked", "gpu-memory"}) == ((1, {"cuda-version"}) if too_old else (0, set()))
 
 
 def test_a_source_build_passes(site, check):
