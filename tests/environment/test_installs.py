@@ -19,7 +19,7 @@ from tests.expect import raises, warns
 from tests.te_harness.wheel import fetch
 
 ROOT = Path(__file__).parents[2]
-H100 = ("mpt-3b", "model.attn_config.attn_impl=flash", "--gpu", "h100")
+H100 = ("mpt-3b", "model.attn_config.attn_impl=flash", "--gpu", "h100", "--world-size", 8)
 NO_FP8 = "algorithms.fp8_ckpt.fp8.backend=none"
 
 
@@ -41,13 +41,13 @@ def test_a_healthy_install_passes_from_a_login_node(site, check):
     for gpu in ("h100", "l40s"):
         status, found = check("mpt-3b", "--gpu", gpu, "--world-size", 8)
         assert (status, found.keys()) == (0, {"not-checked", "gpu-memory"})
-    assert check("mpt-3b", NO_FP8, "--gpu", "a100")[0] == 0
+    assert check("mpt-3b", NO_FP8, "--gpu", "a100", "--world-size", 8)[0] == 0
 
 
 def test_mxfp8_on_a_b200_needs_a_torch_with_kernels_for_it(site, check):
     site.te()
     site.flash()
-    status, found = check("mpt-3b", "--gpu", "b200", "algorithms.fp8_ckpt.fp8.recipe=mxfp8")
+    status, found = check("mpt-3b", "--gpu", "b200", "--world-size", 8, "algorithms.fp8_ckpt.fp8.recipe=mxfp8")
     too_old = before(torch.version.cuda, "12.8")
     assert (status, found.keys() - {"not-checked", "gpu-memory"}) == ((1, {"cuda-version"}) if too_old else (0, set()))
 
