@@ -4,7 +4,6 @@ import json
 import math
 import os
 import re
-import signal
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,7 @@ from composer_ext.train.build import build_trainer
 from composer_ext.train.components import build_scheduler
 from composer_ext.train.config.components import CLASSES, signatures
 from composer_ext.train.config.load import load_config
-from composer_ext.train.run import _stopping_once, run
+from composer_ext.train.run import run
 from tests.expect import raises, warns
 from tests.train.small import NO_FP8, logged, small
 
@@ -210,20 +209,3 @@ def test_callbacks_and_loggers_by_name():
     kinds = {type(callback).__name__ for callback in trainer.state.callbacks}
     assert {"FP8Monitor", "EnvironmentCheck", "LRMonitor", "OptimizerMonitor"} <= kinds
     assert LOSS in Path("log.txt").read_text()
-
-
-def test_a_worker_that_ends_with_the_run_does_not_break_into_the_clean_up():
-    def as_torch_does(*_):
-        raise RuntimeError("DataLoader worker exited unexpectedly")
-
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD)}
-    signal.signal(signal.SIGCHLD, as_torch_does)
-    try:
-        with pytest.raises(SystemExit), _stopping_once():
-            try:
-                signal.raise_signal(signal.SIGTERM)
-            finally:
-                signal.raise_signal(signal.SIGCHLD)
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

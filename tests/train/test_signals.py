@@ -50,3 +50,14 @@ send(signal.SIGTERM, worker.pid); send(signal.SIGUSR1, worker.pid); worker.join(
 worker.terminate(); worker.join(); print(worker.exitcode, signals.received)
 """
     assert outcome(code) == (0, "None\n0 0\n")
+
+
+def test_a_worker_that_ctrl_c_ends_does_not_break_into_the_clean_up():
+    code = """
+signal.signal(signal.SIGCHLD, lambda *_: 1 / 0)  # torch's handler raises when a loader's worker has ended.
+try:
+    signal.raise_signal(signal.SIGINT)
+finally:
+    signal.raise_signal(signal.SIGCHLD)
+"""
+    assert outcome(code) == (130, "")
