@@ -162,7 +162,7 @@ def require_whole_characters(text: str) -> None:
 def _message(given: Message, number: int) -> Message:
     role, content = given.get("role", given.get("from")), given.get("content", given.get("value"))
     # Templates skip a role that they don't know, in silence.
-    if not isinstance(role, str) or role not in _ROLES:
+    if not isinstance(role, str) or (known := _ROLES.get(role.strip().lower())) is None:
         raise BadRow(f"The role of message {number} is {shown(role)}, not system, user, assistant or tool.")
     if content is None and given.get("tool_calls"):
         content = ""
@@ -173,4 +173,4 @@ def _message(given: Message, number: int) -> Message:
     if given.get("weight") not in (None, 0, 1):
         raise BadRow(f"The weight of message {number} is {shown(given['weight'])}, not 0 or 1.")
     rest = {key: value for key, value in given.items() if value is not None and key not in ("from", "value")}
-    return rest | {"role": _ROLES[role], "content": content}
+    return rest | {"role": known, "content": content}

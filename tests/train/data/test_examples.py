@@ -117,6 +117,7 @@ def test_the_ways_to_write_a_conversation(examples):
         chat("a", "b", "a question with no answer yet"),
         {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
         {"prompt": [question], "completion": [answer]},
+        {"messages": [question | {"role": "User"}, answer | {"role": " ASSISTANT"}]},
         {"messages": [question | {"content": [{"type": "text", "text": "a"}]}, answer | {"tool_calls": None}]},
         {"messages": [question, answer, question, answer | {"weight": 0}]},
     ]
