@@ -39,7 +39,7 @@ def batches():
     """Plain rows; packed examples of odd length, whose targets are all on the second rank; no target at all."""
     plain, packed = tokens(), with_documents(tokens(length=23))
     packed["position_ids"] = positions_in_documents(packed["sequence_id"])
-    packed["labels"][:, :13] = -100
+    packed["labels"][:, :13] = packed["labels"][0, 19:] = -100
     return {"plain": plain, "packed": packed, "no target": plain | {"labels": torch.full((2, 24), -100)}}
 
 

@@ -59,6 +59,7 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
         self._not_fused = _reason_not_to_fuse(settings, model) or not_fused
         self._plan = plan._replace(shape=None) if self._not_fused else plan
         add_loss(model, self._plan)
+        attention.attach(model)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         if "sequence_id" in batch:
@@ -70,7 +71,7 @@ class ComposerHFCausalLM(LanguageModel, HuggingFaceModel):
 
     def split_sequences(self, degree: int, sequence_length: int, rank: int = 0) -> None:
         if degree > 1:
-            self._attention.prepare_split(self.model)
+            self._attention.require_splittable()
         if degree > 1 and (self._plan.own or (self._plan.auxiliary_weight and not self._plan.top_k)):
             raise ComposerExtError(
                 f"{type(self.model).__name__} can't split its sequences among ranks.",

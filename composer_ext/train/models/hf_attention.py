@@ -22,7 +22,8 @@ from composer_ext.train.config.model import HFConfig
 from composer_ext.train.models.attention import AttentionInputs, attend, same_document, visible_keys, without_mask
 from composer_ext.train.models.attention_choice import Choice, Needs, prepare
 from composer_ext.train.models.hf_documents import Way, find_way, positions_in_documents
-from composer_ext.train.models.hf_split import WholeRowRotary
+from composer_ext.train.models.hf_rotary import WholeRowRotary
+from composer_ext.train.models.language_model import real_tokens
 
 # Their attention is no more than `Needs` can say, and a test holds each against transformers' eager one.
 FAMILIES = (
@@ -112,9 +113,13 @@ class HFAttention:
         if self._order:
             self._choose_kernels()
 
-    def prepare_split(self, model: nn.Module) -> None:
+    def attach(self, model: nn.Module) -> None:
+        """Only in our families is the rotary embedding known to run before the blocks, where no recompute meets it."""
+        if self._offered and (rotary := WholeRowRotary(model)).depends_on_length:
+            self._rotary = rotary
+
+    def require_splittable(self) -> None:
         if self._order:
-            self._rotary = self._rotary or WholeRowRotary(model)
             return
         cause, fix = _OFFERED, "Set cp_config=null."
         if self._offered:
@@ -134,6 +139,22 @@ class HFAttention:
         documents = batch.get("sequence_id")
         if documents is not None and "position_ids" not in inputs:
             inputs["position_ids"] = positions_in_documents(documents)
+        if self._rotary:
+            self._rotary.last_position = (_positions(inputs) * real_tokens(batch)).max()
+        try:
+            return self._call(model, inputs, documents, split, keywords)
+        finally:
+            if self._rotary:
+                self._rotary.last_position = None
+
+    def _call(
+        self,
+        model: Callable[..., Any],
+        inputs: dict[str, Tensor],
+        documents: Tensor | None,
+        split: SequenceSplit,
+        keywords: dict[str, Any],
+    ) -> Any:
         if not self._order:
             if documents is not None:
                 assert self._way is not None
@@ -141,25 +162,24 @@ class HFAttention:
             return model(**inputs, **keywords)
         if documents is None and split.degree == 1:
             if len(inputs) == 1:
-                inputs["attention_mask"] = no_padding(batch["input_ids"])
+                inputs["attention_mask"] = no_padding(inputs["input_ids"])
             return model(**inputs, **keywords)
 
-        ids = batch["input_ids"]
-        positions = inputs.get("position_ids", torch.arange(ids.shape[1], device=ids.device)[None])
-        inputs |= {"input_ids": split.own(ids), "position_ids": split.own(positions)}
+        inputs |= {"input_ids": split.own(inputs["input_ids"]), "position_ids": split.own(_positions(inputs))}
         inputs.setdefault("attention_mask", no_padding(inputs["input_ids"]))
-        if self._rotary:
-            self._rotary.last_position = positions.max() if split.degree > 1 else None
         _RUNNING.append(_Rows(self._choices, None if documents is None else split.padded(documents), split, masks=[]))
         try:
             outputs = model(**inputs, **keywords)
         finally:
             rows = _RUNNING.pop()
-            if self._rotary:
-                self._rotary.last_position = None
         if not rows.masks:
             raise _own_mask("It does not ask transformers' registry for its mask.")
         return outputs
+
+
+def _positions(inputs: Mapping[str, Tensor]) -> Tensor:
+    ids = inputs["input_ids"]
+    return inputs.get("position_ids", torch.arange(ids.shape[1], device=ids.device)[None])
 
 
 class _Rows(NamedTuple):

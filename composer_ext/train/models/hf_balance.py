@@ -9,15 +9,6 @@ import torch
 from torch import Tensor
 
 from composer_ext.parallel.sequence_split import SequenceSplit
-from composer_ext.train.models.language_model import Batch
-from composer_ext.train.models.loss_kernel import IGNORED
-
-
-def real_tokens(batch: Batch) -> Tensor:
-    """1 for a token and 0 for padding. Our loaders end each row at its last label."""
-    if "attention_mask" in batch:
-        return batch["attention_mask"].long()
-    return ((batch["labels"] != IGNORED).flip(1).cumsum(1).flip(1) > 0).long()
 
 
 def balance_loss(router_logits: Sequence[Tensor], top_k: int, real: Tensor, split: SequenceSplit) -> Tensor:

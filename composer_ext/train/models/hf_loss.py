@@ -14,8 +14,8 @@ from torch.nn import functional
 from composer_ext.compat.hf_peft import running_module
 from composer_ext.parallel.sequence_split import SequenceSplit
 from composer_ext.train.models.hf_attention import HFAttention
-from composer_ext.train.models.hf_balance import balance_loss, real_tokens
-from composer_ext.train.models.language_model import Batch, loss_outputs, own_targets, share_of_loss
+from composer_ext.train.models.hf_balance import balance_loss
+from composer_ext.train.models.language_model import Batch, loss_outputs, own_targets, real_tokens, share_of_loss
 from composer_ext.train.models.loss import fused_cross_entropy, plain_cross_entropy
 from composer_ext.train.models.loss_kernel import IGNORED, LogitShape
 

@@ -24,6 +24,14 @@ def loss_outputs(summed: Tensor, targets: Tensor) -> dict[str, Tensor]:
     return {"loss": summed / tokens.clamp(min=1), "summed": summed.detach(), "tokens": tokens}
 
 
+def real_tokens(batch: Batch) -> Tensor:
+    """1 for a token and 0 for padding. Our loaders end each row at its last label."""
+    if "attention_mask" in batch:
+        return batch["attention_mask"].long()
+    labels = batch.get("labels", batch["input_ids"])
+    return ((labels != IGNORED).flip(1).cumsum(1).flip(1) > 0).long()
+
+
 def own_targets(labels: Tensor, split: SequenceSplit) -> Tensor:
     """The target of each of this rank's tokens. The last one's is a token of the next rank."""
     return split.own(next_tokens(labels), IGNORED)

@@ -76,6 +76,21 @@ def test_packed_equals_unpacked(tmp_path, pairs, family):
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize(("kind", "ratio"), [("longrope", None), ("longrope", 2), ("dynamic", None)])
+def test_padding_does_not_turn_on_the_rotary_frequencies_for_long_rows(tmp_path, kind, ratio):
+    scaling = {"type": kind, "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
+    family, keys = "phi3", {"rope_scaling": scaling, "original_max_position_embeddings": 8}
+    if kind == "dynamic":
+        family, keys = "llama", {"rope_scaling": {"type": kind, "factor": 9.0}, "max_position_embeddings": 8}
+    model = from_config(tmp_path / "model", family, keys | {"vocab_size": 128, "initializer_range": 0.3}).eval()
+    for prompt in ("ab", "abcdefghij"):
+        path = write_rows(tmp_path / f"{prompt}.jsonl", [{"prompt": prompt, "response": "xyz"}] * (ratio or 1))
+        (batch,) = batches(finetuning(path, length=32, packing_ratio=ratio))
+        alone = {key: batch[key][:, : len(prompt) + 4].clone() for key in ("input_ids", "labels")}
+        expected = model.model(**alone).loss
+        torch.testing.assert_close(model(batch)["loss"], expected)
+
+
 def run_settings(folder, size, dataset, **more):
     return {
         "max_seq_len": 16,
