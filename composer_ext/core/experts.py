@@ -63,16 +63,6 @@ def find_mixtures(model: nn.Module, blocks: Mapping[str, nn.Module] | None = Non
     return mixtures
 
 
-def active_parameters(model: nn.Module) -> int:
-    """How many parameters one token passes through. For a model with no experts, that is all of them."""
-    idle = sum(
-        _size(mixture.parameters()) * (mixture.count - mixture.top_k) // mixture.count
-        for mixture in find_mixtures(model).values()
-        if mixture.top_k
-    )
-    return _size(model.parameters()) - idle
-
-
 def is_list(experts: nn.Module) -> bool:
     """Whether these experts are modules of their own, and not slices of stacked parameters."""
     return isinstance(experts, nn.ModuleList | nn.ModuleDict)
