@@ -53,7 +53,7 @@ AVAILABLE = [name for name in _FAMILIES if name in CONFIG_MAPPING]
 
 
 def config_of(family, experts=4, top_k=2, **keys):
-    count_key, own = _FAMILIES[family]
+    count_key, own = _FAMILIES.get(family, ("num_experts", {}))
     return AutoConfig.for_model(family, **_SIZES | own | {count_key: experts, "num_experts_per_tok": top_k} | keys)
 
 

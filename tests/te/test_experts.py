@@ -54,6 +54,15 @@ def test_with_fp8_off_the_loss_and_gradients_are_transformers(family):
     assert not CALLS["fp8_gemm"]
 
 
+@pytest.mark.parametrize("fuse", [False, "auto"])
+def test_llama_4_may_add_to_its_shared_experts_output_in_place(fuse):
+    def build():
+        return mixture("llama4_text", num_local_experts=2, head_dim=16, intermediate_size_mlp=64)
+
+    applied = prepared(build(), fp8={"fuse": fuse, "exclude": ["self_attn", "layers.0"]})
+    assert 0.005 < worst_gap(step(applied), gradients(build())) < 0.25
+
+
 @grouped
 @pytest.mark.slow
 def test_blocks_compile_around_the_grouped_matmuls():

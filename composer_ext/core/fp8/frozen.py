@@ -21,8 +21,7 @@ class _Frozen(torch.autograd.Function):
     def forward(ctx: Any, layer: Any, input: Tensor, bias: Tensor | None) -> Tensor:
         ctx.layer = layer
         ctx.save_for_backward(layer.weight)
-        # Detached from the view that torchao returns: autograd would forbid writing to a view made in here.
-        return layer.forward_in_fp8(input).detach()
+        return layer.forward_in_fp8(input)
 
     @staticmethod
     @once_differentiable
