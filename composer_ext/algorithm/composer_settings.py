@@ -8,6 +8,7 @@ from composer.core import Precision, State
 from composer.utils import FSDP2Config, FSDPConfig
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
 
 from composer_ext.compat.composer import has_fsdp_policy, is_compiled_whole, mark_fsdp_unit, set_precision_config
 from composer_ext.core.transform import Applied
@@ -61,10 +62,18 @@ def mark_fsdp_units(model: nn.Module, units: Mapping[str, nn.Module] | None, blo
 
 
 def refuse_inexact_nesting(state: State, applied: Applied) -> None:
-    """Under each of Composer's FSDPs, one checkpoint mode goes wrong where checkpoints and units don't coincide."""
+    """Under each of Composer's ways to train on several ranks, one checkpoint mode can go wrong."""
     config, reentrant = state.fsdp_config, applied.options.checkpoint.reentrant
     regions = [region.module for region in applied.regions]
-    if isinstance(config, FSDPConfig) and reentrant:
+    if isinstance(state.model, DistributedDataParallel) and state.model.find_unused_parameters:
+        if reentrant and any(parameter.requires_grad for region in regions for parameter in region.parameters()):
+            raise ComposerExtError(
+                "DDP can't look for unused parameters inside a reentrant checkpoint.",
+                "An algorithm such as `layer_freezing` has asked it to, and it would take them all for unused.",
+                "Set `checkpoint.reentrant: false`.",
+                id="reentrant-hides-parameters",
+            )
+    elif isinstance(config, FSDPConfig) and reentrant:
         wrappers = [module for module in state.model.modules() if isinstance(module, FullyShardedDataParallel)]
         units = {wrapper.module for wrapper in wrappers}
         if not all(_weights_stay_within(region, units) for region in regions):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from composer import Callback
+from composer.algorithms import LayerFreezing
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
@@ -15,7 +16,7 @@ from composer_ext.parallel.mesh import build_mesh
 from composer_ext.parallel.shard import shard
 from composer_ext.parallel.usage import track_usage
 from tests.parallel.jobs import on_ranks, settings, train
-from tests.parallel.routed import CLIP, Routed, batches, ours, plain_torch, theirs
+from tests.parallel.routed import CLIP, Routed, batches, fit, ours, plain_torch, theirs, without_fp8
 
 MODES = {"non-reentrant": {"checkpoint": {"reentrant": False}}, "reentrant": {"checkpoint": {"reentrant": True}}}
 LAYOUTS = {
@@ -58,6 +59,10 @@ def in_bf16():
     return {name: it.grad.full_tensor() for name, it in model.named_parameters() if it.requires_grad}
 
 
+def freezing(options):
+    fit(Routed(), [without_fp8(**options), LayerFreezing()])
+
+
 class Costs(Callback):
     """From the end of the second step's backward to the end of that step."""
 
@@ -83,6 +88,7 @@ def runs():
     clipping = {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 0.1}}
     jobs = {name: (run,) for name, (run, _) in CASES.items()}
     jobs |= {"bf16": (in_bf16,), "costs": (costs, {"fsdp_config": {}, "algorithms": clipping})}
+    jobs["freezing"] = (freezing, MODES["reentrant"])
     jobs["flat"] = (theirs, "FSDP1", {"use_orig_params": False})
     jobs |= {(name, "units"): (partial(theirs, name, experts_are_units=True),) for name in ("FSDP2", "FSDP1")}
     return on_ranks(2, jobs)
@@ -124,6 +130,7 @@ def test_clipping_the_log_and_the_unused_share_one_collective_and_read_no_value(
 
 
 def test_what_cannot_be_right_is_refused(runs):
+    assert runs["freezing"].id == "reentrant-hides-parameters"
     assert runs["flat"].id == "unused-in-flat-parameter"
     assert runs["FSDP2", "units"].id == runs["FSDP1", "units"].id == "fsdp-units-differ"
 
