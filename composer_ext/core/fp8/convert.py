@@ -98,7 +98,10 @@ def convert(model: nn.Module, conversion: Conversion) -> None:
             parent, _, child = name.rpartition(".")
             setattr(modules[parent], child, replacements[module])
     for mixture in conversion.mixtures.values():
-        keep_choices(mixture.router)
+        if type(mixture.router) is not nn.Linear:
+            keep_choices(mixture.router)
+        elif mixture.experts.keys() & conversion.ungrouped.keys():  # It gives only scores, and the model picks.
+            keep_choices(mixture.module)
         for name in mixture.experts.keys() & conversion.experts.keys():
             conversion.experts[name].install(owner_of(mixture, mixture.experts[name]))
 

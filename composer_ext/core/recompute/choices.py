@@ -52,8 +52,8 @@ def same_choices(router: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 def keep_choices(router: nn.Module) -> None:
-    """For a router that picks the experts itself."""
-    if type(router) is not nn.Linear and "forward" not in vars(router):
+    """For the module whose forward picks the experts."""
+    if "forward" not in vars(router):
         vars(router)["forward"] = MethodType(forward, router)
 
 
