@@ -1,16 +1,20 @@
 """End each step with the gradients that one process would have, whichever parameters each rank has used.
 
 Ranks hand in zeros for what they did not use. One small all-reduce a step then tells which parameters no rank used,
-and those lose their gradient again. Only a rank that left a parameter unused waits for the answer.
+and those lose their gradient again, as do idle experts that ran grouped. The host waits for the answer only on a rank
+that left a parameter unused or has such experts.
 """
 
 import zlib
 
 import torch
 from composer import Callback, Logger, State
+from composer.algorithms.sam import SAMOptimizer
 from composer.utils import dist
 from torch import Tensor
 
+from composer_ext.core.dtensors import local
+from composer_ext.core.grouped.idle import Tallies
 from composer_ext.errors import ComposerExtError
 from composer_ext.optim.idle_state import add_idle_state
 from composer_ext.parallel.usage import Usage, track_usage
@@ -21,6 +25,7 @@ class Gradients(Callback):
 
     def __init__(self) -> None:
         self._usage: Usage | None = None
+        self._tallies: Tallies | None = None
         # A checksum of the order of FSDP's units on this rank, and the sum of all ranks' checksums.
         self._order: tuple[int, Tensor] | None = None
 
@@ -35,11 +40,13 @@ class Gradients(Callback):
 
     def fit_start(self, state: State, logger: Logger) -> None:
         self.close(state, logger)
-        self._usage = track_usage(state.model)
+        self._usage, self._tallies = track_usage(state.model), Tallies(state.model)
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
         if self._usage:
             self._usage.start_step()
+        if self._tallies:
+            self._tallies.start_step(_device(state))
 
     def before_backward(self, state: State, logger: Logger) -> None:
         if self._usage:
@@ -71,23 +78,47 @@ class Gradients(Callback):
     def close(self, state: State, logger: Logger) -> None:
         if self._usage:
             self._usage.close()
-        self._usage = self._order = None
+        if self._tallies:
+            self._tallies.finish_step()
+        self._usage = self._tallies = self._order = None
 
     def _settle(self, state: State, addend: Tensor | None = None) -> Tensor | None:
         """Drops the gradients that no rank computed. Where that takes an all-reduce, it also sums `addend`."""
-        if (usage := self._usage) is None:
+        usage = self._usage
+        experts, loads = self._tallies.finish_step() if self._tallies else ([], [])
+        if usage is None and not experts:
             return None
-        parameters = usage.parameters()
-        unused = [it.requires_grad and index not in usage.used for index, it in enumerate(parameters)]
-        order = zlib.crc32(repr(usage.unit_calls).encode())
-        device = "cuda" if state.device.name == "gpu" else "cpu"
-        sums = torch.tensor([0, order, *unused], dtype=torch.float64).to(device, non_blocking=True)
+        parameters, used, unit_calls = (usage.parameters(), usage.used, usage.unit_calls) if usage else ([], set(), [])
+        unused = [it.requires_grad and index not in used for index, it in enumerate(parameters)]
+        order = zlib.crc32(repr(unit_calls).encode())
+        sums = torch.tensor([0, order, *unused], dtype=torch.float64).to(_device(state), non_blocking=True)
         if addend is not None:
             sums[0] = addend
+        if experts:
+            sums = torch.cat([sums, torch.cat(loads) == 0])
         dist.all_reduce(sums, "SUM")
-        self._order = (order, sums[1].to("cpu", non_blocking=True)) if usage.unit_calls else None
-        if any(unused):
-            for index, ranks in enumerate(sums[2:].tolist()):
-                if ranks == dist.get_world_size():
-                    usage.drop_gradient(index, parameters[index])
+        self._order = (order, sums[1].to("cpu", non_blocking=True)) if unit_calls else None
+        # SAM moves the weights between its two passes, and moves back only those that have a gradient in both.
+        if (any(unused) or experts) and not any(isinstance(it, SAMOptimizer) for it in state.optimizers):
+            idle: list[Tensor] = []
+            for index in (sums[2:] == dist.get_world_size()).nonzero().flatten().tolist():
+                if usage and index < len(parameters):
+                    usage.require_skippable(index)
+                    idle.append(parameters[index])
+                else:
+                    idle += experts[index - len(parameters)].parameters()
+            _drop_zero_gradients(idle)
         return sums[0]
+
+
+def _drop_zero_gradients(parameters: list[Tensor]) -> None:
+    """Optimizers then leave these and their state alone. What is not zero came another way, as from a penalty."""
+    if gradients := {it: local(it.grad) for it in parameters if it.grad is not None}:
+        has_values = torch.stack([gradient.any() for gradient in gradients.values()]).tolist()
+        for parameter, keep in zip(gradients, has_values, strict=True):
+            if not keep:
+                parameter.grad = None
+
+
+def _device(state: State) -> str:
+    return "cuda" if state.device.name == "gpu" else "cpu"

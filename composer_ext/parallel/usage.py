@@ -24,7 +24,6 @@ from composer_ext.compat.fsdp_gradients import (
     gradient_dtype,
     unit_parameters,
 )
-from composer_ext.core.dtensors import local
 from composer_ext.core.recompute.tensors import take_tensors
 from composer_ext.errors import ComposerExtError
 
@@ -59,11 +58,8 @@ class Usage:
         """It may be called more than once."""
         self._in_backward = False
 
-    def drop_gradient(self, index: int, parameter: Tensor) -> None:
-        """For a parameter that no rank used. Optimizers then leave it and its state alone, as in one process."""
-        # Whatever is not zero was added past the hooks, as by a penalty on the sharded weights.
-        if parameter.grad is not None and not local(parameter.grad).any():
-            parameter.grad = None
+    def require_skippable(self, index: int) -> None:
+        """No rank used this parameter, so the optimizer must be able to leave it alone."""
 
     def close(self) -> None:
         self._hooks.close()
@@ -189,8 +185,8 @@ class FSDP1Usage(Usage):
     def parameters(self) -> list[Tensor]:
         return [part.parameter for part in self._parts]
 
-    def drop_gradient(self, index: int, parameter: Tensor) -> None:
-        if not self._parts[index].is_original and parameter.grad is not None:
+    def require_skippable(self, index: int) -> None:
+        if not self._parts[index].is_original and self._parts[index].parameter.grad is not None:
             raise ComposerExtError(
                 f"No rank used `{self._parts[index].name}` in this step, and the optimizer can't leave it alone.",
                 "Without `use_orig_params`, FSDP1 gives the optimizer one flat parameter for each unit, so weight "
@@ -198,7 +194,6 @@ class FSDP1Usage(Usage):
                 "Set `use_orig_params: true` in the FSDP config, or use FSDP2.",
                 id="unused-in-flat-parameter",
             )
-        super().drop_gradient(index, parameter)
 
     def _on_gathered(self, indices: range, inputs: Any) -> None:
         for index in indices:

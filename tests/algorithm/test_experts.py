@@ -6,7 +6,9 @@ import warnings
 import pytest
 import torch
 import transformers
-from torch import nn
+from composer.algorithms import SAM
+from composer.models import HuggingFaceModel
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from composer_ext.compat.hf import IS_5
@@ -14,11 +16,17 @@ from composer_ext.core.transform import transform
 from composer_ext.errors import ComposerExtWarning
 from tests.expect import raises, warns
 from tests.mixtures import FAMILIES, gradients, mixture, token_ids, worst_gap
-from tests.tiny import QUICK_COMPILE, algorithm, assert_identical
+from tests.tiny import QUICK_COMPILE, algorithm, assert_identical, train
 
 IN_LISTS = not IS_5
 only_lists = pytest.mark.skipif(not IN_LISTS, reason="this transformers stacks its experts")
 only_stacks = pytest.mark.skipif(IN_LISTS, reason="this transformers keeps its experts in lists")
+# Each microbatch leaves most experts idle.
+FEW_TOKENS = {
+    "train_dataloader": [dict.fromkeys(("input_ids", "labels"), token_ids(2, 2, seed)) for seed in range(3)],
+    "max_duration": "3ba",
+    "device_train_microbatch_size": 1,
+}
 
 
 def prepared(model, backend="none", recipe="tensorwise", **settings):
@@ -47,6 +55,7 @@ def test_without_fp8_the_loss_and_gradients_are_transformers(family, keys):
         ("qwen3_moe", {"norm_topk_prob": False}),
         ("qwen2_moe", {"shared_expert_intermediate_size": 32, "moe_intermediate_size": 32}),
         ("phimoe", {}),
+        ("minimax", {"router_jitter_noise": 0.2, "head_dim": 16}),  # The jitter reaches its residual.
     ],
 )
 def test_other_ways_to_route_give_transformers_result_or_keep_its_loop(family, keys):
@@ -127,6 +136,65 @@ def test_blocks_compile_into_one_graph_that_saves_the_choices_and_no_copy_of_the
     if settings == {"targets": "all"}:
         assert [tuple(it.shape) for it in in_blocks if it.dtype == torch.int64].count((32, 3)) == 2
         assert not [it for it in saved if it.dim() == 2 and len(it) == (96 // 16 + 5) * 16]  # The groups' rows.
+
+
+class HandWritten(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.experts = nn.Linear(32, 4), nn.ModuleList(nn.Linear(32, 32) for _ in range(4))
+
+    def forward(self, x):
+        weights, choices = self.gate(x).softmax(-1).topk(1)
+        self.note(choices)
+        return sum(expert(x) * weights * (choices == at) for at, expert in enumerate(self.experts))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_so_does_one_of_a_mixture_that_picks_in_its_own_forward(reentrant):
+    model, routed = nn.Sequential(HandWritten(), HandWritten()), []
+    model[0].note, model[1].note = len, routed.append
+    loss = prepared(model, targets="all", reentrant=reentrant).model(torch.randn(16, 32)).sum()
+    model[1].gate.weight.data.neg_()
+    loss.backward()
+    assert len(routed) == 2 and torch.equal(*routed)
+
+
+@only_lists
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("mixtral", {"reentrant": True}),
+        ("deepseek_v3", {}),
+        ("olmoe", {}),  # Its loop gives an idle expert zeros, so that one decays.
+        pytest.param("mixtral", {"compile": QUICK_COMPILE | {"fullgraph": True}}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_weight_decay_and_momentum_treat_an_idle_expert_as_under_transformers_loop(family, settings):
+    """A row's last token has no loss, so some experts get tokens and a gradient of zero. Those are not idle."""
+    ours, theirs = (HuggingFaceModel(mixture(family, experts=8, top_k=1)) for _ in range(2))
+    torch.testing.assert_close(
+        train([algorithm("none", **settings)], ours, **FEW_TOKENS), train([], theirs, **FEW_TOKENS), rtol=0, atol=1e-5
+    )
+
+
+@only_lists
+def test_sam_moves_back_an_expert_that_only_one_of_its_passes_used():
+    model, before = (HuggingFaceModel(mixture("mixtral", experts=8, top_k=1)) for _ in range(2))
+    standing_still = torch.optim.SGD(model.parameters(), lr=0)
+    after = train([algorithm("none"), SAM(rho=1)], model, optimizers=standing_still, **FEW_TOKENS)
+    torch.testing.assert_close(after, before.state_dict())
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+def test_a_layers_output_may_be_added_to_in_place_as_llama_4_does(recipe):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32, bias=False)) for _ in range(2))), torch.randn(16, 32)
+    prepared(model, "emulated", recipe)
+    results = (
+        torch.autograd.grad(add(model(x), x).sin().sum(), model[0][0].weight) for add in (Tensor.add_, Tensor.add)
+    )
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 def test_frozen_experts_pass_the_same_gradients_on():

@@ -82,6 +82,7 @@ def two_ranks(folders):
     jobs = {(name, it): (watched, job(folders[name], **keys)) for name in MODELS for it, keys in LAYOUTS.items()}
     for layout, keys in LAYOUTS.items():
         jobs["split", layout] = (watched, job(folders["split"], cp_config={"context_parallel_degree": 2}, **keys))
+        jobs["grouped", layout] = (watched, job(folders["mixtral"], fp8_ckpt={"fp8": {"backend": "none"}}, **keys))
     return on_ranks(2, jobs)
 
 
@@ -96,6 +97,11 @@ def test_so_do_two_ranks_that_split_each_sequence(folders, two_ranks, layout):
     assert_same_run(two_ranks["split", layout], one_process(folders["split"]))
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_so_do_two_ranks_whose_experts_run_grouped(folders, two_ranks, layout):
+    assert_same_run(two_ranks["grouped", layout], one_process(folders["mixtral"]))
+
+
 def test_some_listed_experts_are_idle_in_these_runs(folders):
     result, watch = one_process(folders["mixtral"])
     assert all(watch.idle) == any(".experts.0." in name for name in result.weights)
@@ -106,7 +112,7 @@ def test_grouped_and_checkpointed_experts_match_one_process(folders):
     options = {"fp8": {"backend": "none"}, "checkpoint": {"reentrant": True}}
     jobs = {name: job(folders[name], fp8_ckpt=options, fsdp_config={}) for name in AVAILABLE}
     for name, result in on_ranks(2, jobs).items():
-        assert gap(result, train(job(folders[name], fp8_ckpt=options))) < 1e-5
+        assert gap(result, one_process(folders[name])[0]) < 1e-5
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ _TOLERANCE = 1e-3
 
 
 def agree(original: nn.Module, grouped: nn.Module, arguments: Sequence[Tensor]) -> bool:
-    """In their outputs and in the gradients of their arguments, when both draw the same random numbers."""
+    """In their outputs, their writes to the arguments and those arguments' gradients, on the same random numbers."""
     expected = _results(original, arguments)
     actual = _results(grouped, arguments)
     return [it.shape for it in actual] == [it.shape for it in expected] and all(
@@ -26,6 +26,7 @@ def agree(original: nn.Module, grouped: nn.Module, arguments: Sequence[Tensor]) 
 def _results(module: nn.Module, arguments: Sequence[Tensor]) -> list[Tensor]:
     reseed(torch.device("cpu"))
     leaves = [argument.clone().requires_grad_(argument.is_floating_point()) for argument in arguments]
-    outputs, _ = take_tensors(module(*(leaf.clone() for leaf in leaves)))
+    given = [leaf.clone() for leaf in leaves]
+    outputs, _ = take_tensors(module(*given))
     loss = torch.stack([(output * torch.randn(output.shape)).sum() for output in outputs]).sum()
-    return [*outputs, *torch.autograd.grad(loss, [leaf for leaf in leaves if leaf.requires_grad])]
+    return [*outputs, given[0], *torch.autograd.grad(loss, [leaf for leaf in leaves if leaf.requires_grad])]

@@ -57,6 +57,23 @@ def combine(rows: Tensor, weights: Tensor, groups: Groups) -> Tensor:
     return _Combine.apply(rows, weights.to(rows.dtype), groups.row_of_slot, groups.slot_of_row)
 
 
+def tallied(weights: Tensor, tally: Tensor, groups: Groups) -> Tensor:
+    """The router's `weights`, whose backward adds each expert's load to `tally.grad`."""
+    return _Tally.apply(weights, tally, groups.loads)
+
+
+class _Tally(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, tally: Tensor, loads: Tensor) -> Tensor:
+        ctx.save_for_backward(loads)
+        return weights.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        (loads,) = ctx.saved_tensors
+        return gradient, loads.float(), None
+
+
 class _Spread(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, row_of_slot: Tensor, slot_of_row: Tensor) -> Tensor:

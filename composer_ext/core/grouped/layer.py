@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from composer_ext.core.autocast import compute_dtype
-from composer_ext.core.grouped.groups import Groups, combine, sort_into_groups, spread
+from composer_ext.core.grouped.groups import Groups, combine, sort_into_groups, spread, tallied
 from composer_ext.core.grouped.matmul import GroupedMatmul
 from composer_ext.core.recompute.guard import witness
 
@@ -33,6 +33,9 @@ class GroupedExperts:
         self.count, self.matmul = count, GroupedMatmul()
         # While the monitor measures, this is shown each matmul's input and output.
         self.observe: Callable[[Stage, Tensor, Tensor, Groups], None] | None = None
+        # Whether the model's own code gives an idle expert no gradient. If so, idle.py sets a tally for each step.
+        self.skips_idle = False
+        self.tally: Tensor | None = None
 
     def install(self, module: Any) -> None:
         """Have the model call `run`."""
@@ -51,6 +54,8 @@ class GroupedExperts:
     def run(self, module: nn.Module, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         """`choices` and `weights` are the router's, with a row for each token."""
         groups = sort_into_groups(choices, self.count, self.matmul.tile)
+        if self.tally is not None:
+            weights = tallied(weights, self.tally, groups)
         if not torch.compiler.is_compiling():
             witness(tokens)
         rows = spread(tokens.to(compute_dtype(tokens)), groups)

@@ -21,6 +21,7 @@ from composer_ext.core.fusion.replica import replicate
 from composer_ext.core.grouped.compare import INNER_WIDTH, TOKENS, agree
 from composer_ext.core.grouped.layer import ATTRIBUTE, GroupedExperts, Projection, Stage
 from composer_ext.core.recompute.choices import same_choices
+from composer_ext.core.recompute.tensors import take_tensors
 
 _CPU = torch.device("cpu")
 
@@ -72,7 +73,8 @@ def forward(module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     experts = getattr(module, ATTRIBUTE)
     routing = experts.routing
     if module.training and (jitter := compat.jitter(module)):
-        hidden_states = hidden_states * torch.empty_like(hidden_states).uniform_(1 - jitter, 1 + jitter)
+        # In place, as in transformers: MiniMax's residual is this same tensor.
+        hidden_states *= torch.empty_like(hidden_states).uniform_(1 - jitter, 1 + jitter)
     tokens = hidden_states.reshape(-1, hidden_states.shape[-1])
     logits = getattr(module, routing.router)(tokens)
     weights, choices = same_choices(torch.topk, logits.softmax(-1, dtype=torch.float32), routing.top_k)
@@ -107,8 +109,17 @@ def match_list(mixture: Mixture) -> ListedExperts | str:
             grouped = copy.deepcopy(original)
             ListedExperts(mixture.count, parts, routing).install(grouped)
             if agree(original, grouped, (torch.randn(1, TOKENS, width),)):
-                return ListedExperts(mixture.count, parts, routing)
+                experts = ListedExperts(mixture.count, parts, routing)
+                experts.skips_idle = _skips_idle(original, width)
+                return experts
     return "they are routed in a way of their own"
+
+
+def _skips_idle(replica: Any, width: int) -> bool:
+    """Mixtral's loop skips an expert that has no token. OLMoE's runs it on no rows, which gives it zeros."""
+    outputs, _ = take_tensors(replica(torch.randn(1, 1, width)))
+    outputs[0].sum().backward()
+    return any(parameter.grad is None for parameter in replica.experts.parameters())
 
 
 def _routings(mixture: Mixture) -> Iterator[_SoftmaxRouting | None]:
