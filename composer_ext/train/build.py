@@ -23,7 +23,7 @@ from composer_ext.parallel.run_context import RunContext
 from composer_ext.train.components import build_algorithms, build_named, build_profiler, build_scheduler
 from composer_ext.train.config.data import BUILTIN, BYTES, LoaderConfig
 from composer_ext.train.config.model import MPTConfig
-from composer_ext.train.config.run import RunConfig, loader_name
+from composer_ext.train.config.run import RunConfig
 from composer_ext.train.context import prepare_model, run_context
 from composer_ext.train.data.build import build_loader, warn_if_not_held_out
 from composer_ext.train.data.tokenizer import build_tokenizer
@@ -199,12 +199,12 @@ def _data(config: RunConfig, context: RunContext, tokenizer: Any, model: Any) ->
         eval_size = config.device_eval_batch_size or context.microbatch_size
         data |= config.model_dump(include={"eval_interval", "eval_subset_num_batches"})
         data["eval_dataloader"] = []
-        for loader in config.eval_loaders:
+        for label, loader in config.named_eval_loaders.items():
             spec = load(loader, eval_size, False)
             warn_if_not_held_out(trained, spec)
             spec = counted(spec, train=False)
             data["eval_dataloader"].append(
-                Evaluator(label=loader_name(loader), dataloader=spec, device_eval_microbatch_size=eval_size)
+                Evaluator(label=label, dataloader=spec, device_eval_microbatch_size=eval_size)
             )
     return data
 

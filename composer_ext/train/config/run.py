@@ -1,6 +1,5 @@
 """A whole run: llm-foundry's top-level keys. Nothing here imports torch."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,12 +10,13 @@ from pydantic import Field, PositiveFloat
 from composer_ext.core.inherit import inherit
 from composer_ext.core.options import Names, Options
 from composer_ext.core.unsupported import left_to_foundry
-from composer_ext.core.validation import Problem, Section, SettingsError, any_case
-from composer_ext.errors import ComposerExtError, did_you_mean
+from composer_ext.core.validation import Problem, Section, any_case
+from composer_ext.errors import ComposerExtError
 from composer_ext.optim.options import OptimizerConfig
 from composer_ext.parallel.cp_options import CPSettings
 from composer_ext.parallel.fsdp_options import FSDPSettings
 from composer_ext.train.config import checkpoint_names as names
+from composer_ext.train.config.conflicts import idle_keys, run_conflicts
 from composer_ext.train.config.data import LoaderConfig, TokenizerConfig
 from composer_ext.train.config.fields import (
     CompileKeywords,
@@ -33,23 +33,12 @@ from composer_ext.train.config.fields import (
     named,
     time_in,
 )
-from composer_ext.train.config.model import ModelConfig, MPTConfig
-from composer_ext.train.config.size_limits import size_conflicts
-from composer_ext.train.export.options import export_problems
+from composer_ext.train.config.model import ModelConfig
 
 Precision = Literal["amp_bf16", "amp_fp8", "amp_fp16", "fp32"]
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 Named = dict[str, dict[str, Any]]
 ICL = Annotated[Any, left_to_foundry("in-context-learning evaluation", [], {})]
-
-
-_ADD_FP8_CKPT = "Add fp8_ckpt to `algorithms` (on the command line: 'algorithms=[fp8_ckpt]')"
-_MONITORS = {"lr_monitor", "memory_monitor", "optimizer_monitor", "runtime_estimator", "speed_monitor", "fp8_monitor"}
-
-
-def loader_name(loader: LoaderConfig) -> str:
-    """What Composer calls an eval loader in its metrics."""
-    return f"eval/{loader.label}" if loader.label else "eval"
 
 
 class RunConfig(Section):
@@ -221,6 +210,11 @@ class RunConfig(Section):
         return loaders if isinstance(loaders, list) else [loaders] if loaders else []
 
     @property
+    def named_eval_loaders(self) -> dict[str, LoaderConfig]:
+        """By what Composer calls each in its metrics."""
+        return {f"eval/{loader.label}" if loader.label else "eval": loader for loader in self.eval_loaders}
+
+    @property
     def logs_to_console(self) -> bool:
         return not self.progress_bar if self.log_to_console is None else self.log_to_console
 
@@ -273,93 +267,7 @@ class RunConfig(Section):
         return whole if asked == "auto" else min(asked, whole)
 
     def ignored(self) -> Iterator[str]:
-        """A warning for each key that was given and can't take effect."""
-        needs = {
-            "icl_tasks": ["icl_seq_len", "icl_subset_num_batches"],
-            "eval_loader": ["eval_first"],
-            "load_path": ["load_weights_only", "load_ignore_keys"],
-        }
-        for needed, keys in needs.items():
-            for key in keys:
-                if getattr(self, key) and not getattr(self, needed):
-                    yield f"{key} has no effect without {needed}."
-        for key in ("device_train_batch_size", "device_train_grad_accum", "n_gpus"):
-            if getattr(self, key) is not None:
-                yield f"{key} has no effect: it follows from the world size and global_train_batch_size."
-        saving = sorted(key for key in self.model_fields_set - {"save_folder"} if key.startswith("save_"))
-        if saving and not self.save_folder:
-            yield f"No checkpoint is saved: there is no save_folder for {', '.join(saving)}."
-        folder, *cut = re.split(r"(?=[#?])", self.save_folder or "", maxsplit=1)
-        if cut:  # Not refused, since runs that were saved there must still resume.
-            yield f"Composer reads save_folder as a URL, so it drops `{cut[0]}` and saves to `{folder}`."
-        if not self.loggers and not self.logs_to_console and (monitors := sorted(_MONITORS & self.callbacks.keys())):
-            yield f"The figures of {', '.join(monitors)} go nowhere. Add a logger, or set log_to_console=true."
+        return idle_keys(self)
 
     def conflicts(self) -> Iterator[Problem]:
-        for key in ("autoresume", "only_composer_checkpoint"):
-            if getattr(self, key) and not self.save_folder:
-                yield key, "This needs a `save_folder`."
-        if self.autoresume and not (self.run_name or {"RUN_NAME", "COMPOSER_RUN_NAME"} & os.environ.keys()):
-            yield "autoresume", "This needs a `run_name`, by which the run finds its checkpoints."
-        if self.autoresume and self.save_weights_only:
-            yield "autoresume", "Training can't resume from the checkpoints of `save_weights_only`."
-        if self.profiler and self.device_train_microbatch_size == "auto":
-            yield "profiler", "Composer can't profile with `device_train_microbatch_size: auto`. Give a number."
-        if self.flatten_metadata:
-            for key in sorted((self.metadata or {}).keys() & RunConfig.model_fields.keys()):
-                yield f"metadata.{key}", "This would hide the setting of that name. Set `flatten_metadata: false`."
-        for key in ("max_duration", "save_interval", "console_log_interval"):
-            if re.fullmatch(r"[0.]+[a-z]+", str(getattr(self, key))):
-                yield key, "This must be more than 0."
-        yield from export_problems(self.callbacks, bool(self.only_hf_checkpoint))
-        yield from self._fp8_conflicts()
-        yield from self._name_conflicts()
-        labels = [loader.label for loader in self.eval_loaders]
-        if len(labels) > 1 and (None in labels or len(set(labels)) < len(labels)):
-            yield "eval_loader", "Each loader in a list needs a `label` of its own."
-        watchable = ["train", *(loader_name(loader) for loader in self.eval_loaders)]
-        for name, keywords in self.callbacks.items():
-            if (label := keywords.get("dataloader_label", "train")) not in watchable:
-                yield f"callbacks.{name}.dataloader_label", f"There is no `{label}`. {did_you_mean(label, watchable)}"
-        if isinstance(self.model, MPTConfig):
-            yield from size_conflicts(self.model)
-            length = max(it.dataset.max_seq_len or self.max_seq_len for it in (self.train_loader, *self.eval_loaders))
-            if length > self.model.max_seq_len:
-                yield "max_seq_len", f"Samples of {length} tokens exceed `model.max_seq_len: {self.model.max_seq_len}`."
-
-    def _name_conflicts(self) -> Iterator[Problem]:
-        if not self.save_folder:
-            return
-        key = "fsdp_config.sharded_ckpt_prefix_dir" if self.saves_shards else "save_filename"
-        templates = (self.sharded_name if self.saves_shards else self.full_name, self.latest_name)
-        checkpoint, link = (names.on_first_rank(template, self.run_name or "{run_name}") for template in templates)
-        if checkpoint == link or names.counters_in(link, checkpoint) is not None or checkpoint.startswith(f"{link}/"):
-            yield key, f"The link `{self.latest_name}` would replace the checkpoint. Change `save_latest_filename`."
-        own_saver = self.saves_locally or self.saves_to_store
-        if self.save_in_background and not own_saver:
-            yield "save_in_background", "Here Composer's own saver runs, which can't save in the background."
-        # A loader's worker that is forked during such a save would hold the compressor's pipe open for ever.
-        if self.save_in_background and not self.saves_shards and re.search(r"\.pt\.\w+$", self.full_name):
-            yield "save_in_background", "A `save_filename` that compresses needs `save_in_background: false`."
-        if own_saver:
-            for name in sorted({*names.placeholders(self.save_folder)} & {*names.COUNTERS, *names.CLOCKS}):
-                yield "save_folder", f"`{{{name}}}` changes during a run. It belongs in `save_filename`."
-        elif not self.save_overwrite:
-            for name in sorted({*names.placeholders(self.full_name)} - {*names.COUNTERS, *names.RANKS, *names.SIZES}):
-                yield "save_filename", f"Here Composer's own saver runs, and `{{{name}}}` needs `save_overwrite: true`."
-
-    def _fp8_conflicts(self) -> Iterator[Problem]:
-        if "fp8_ckpt" not in self.algorithms:
-            if self.precision == "amp_fp8":
-                yield "precision", f"Nothing would run in FP8. {_ADD_FP8_CKPT}, or use amp_bf16."
-            if self.precision_config:
-                yield "precision_config", f"Nothing would run in FP8. {_ADD_FP8_CKPT}, or remove this."
-            if "fp8_monitor" in self.callbacks:
-                yield "callbacks.fp8_monitor", f"There is no FP8 to watch. {_ADD_FP8_CKPT}, or remove this."
-            if getattr(self.model, "fc_type", "torch") == "te":
-                yield "model.fc_type", f"It is fp8_ckpt that makes TE layers. {_ADD_FP8_CKPT}, or use torch."
-        try:
-            _ = self.block_options
-        except SettingsError as error:
-            note = "(This counts what fp8_ckpt takes from fsdp_config, compile_config, precision_config and the model.)"
-            yield from ((key, f"{text} {note}") for key, text in error.problems)
+        return run_conflicts(self)
