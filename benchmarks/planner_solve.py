@@ -11,7 +11,7 @@ from composer_ext.planner.search import Variant
 from composer_ext.planner.solver import least_budget, path_cost, path_peak, solve
 from composer_ext.train.config.load import load_config
 from composer_ext.train.plan_request import PlanRequest, prepare
-from tests.planner import published
+from tests.planner import six_blocks
 from tests.planner.oracles import highs
 
 
@@ -54,15 +54,15 @@ def main() -> None:
     arguments = parser.parse_args()
 
     print("| Problem | Edges | Our solver | HiGHS, and its plan against ours |\n|---|---|---|---|")
-    example = published.planner()
-    row("the published example", example, published.BUDGET, arguments.highs_seconds)
+    example = six_blocks.planner()
+    row("a GPT of six blocks", example, six_blocks.BUDGET, arguments.highs_seconds)
     for blocks in arguments.blocks:
         row(f"mpt-3b with {blocks} blocks", mpt_3b(blocks), None, arguments.highs_seconds)
 
-    plan = example.plan(published.BUDGET)
+    plan = example.plan(six_blocks.BUDGET)
     found = plan.estimate
     print(
-        f"\nThe published example: peak {format_size(found.peak)}, recompute {found.recompute_fraction:.0%}, "
+        f"\nThe GPT of six blocks: peak {format_size(found.peak)}, recompute {found.recompute_fraction:.0%}, "
         f"an estimated {found.exposed_seconds * 1e3:.2f} ms exposed in a step of {found.step_seconds * 1e3:.0f} ms "
         f"({found.exposed_seconds / found.step_seconds:.1%}), with {plan.settings}."
     )

@@ -23,7 +23,7 @@ from composer_ext.train.models.build import build_model
 from composer_ext.train.plan_request import PlanRequest, prepare
 from tests.memory import peak_bytes
 
-SHARES = (0.25, 0.35, 0.45, 0.55, 0.65)  # None of these is on the planner's menu.
+SHARES = (0.25, 0.35, 0.45, 0.55, 0.65)  # The planner tries none of these.
 
 
 def variants(planner: Planner, blocks: int, compiled: bool) -> tuple[int, dict[str, dict[str, Any]]]:

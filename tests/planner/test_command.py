@@ -6,6 +6,7 @@ import yaml
 from composer_ext.cli.main import main
 from composer_ext.core.options import Options
 from tests.planner.runs import FSDP, SMALL, llama
+from tests.published_models import overrides_for
 
 SHARDED = [*SMALL, FSDP, "global_train_batch_size=32", "model.n_layers=3", "--gpu", "h100", "--world-size", "4"]
 
@@ -40,6 +41,18 @@ def test_a_hugging_face_model_on_te_with_no_gpu_named(capsys, tmp_path):
     output = plan(capsys, *SMALL, *llama(tmp_path), "algorithms.fp8_ckpt.fp8.backend=te", "--json")
     assert "[gpu-assumed]" in output.err
     assert json.loads(output.out)["fp8_ckpt"]["checkpoint"] == {"targets": "none"}
+
+
+@pytest.mark.slow
+def test_the_shipped_mixture_is_planned(capsys, tmp_path):
+    """Two of its 48 blocks. benchmarks/planner_large.py plans them all."""
+    shallow = [*overrides_for("qwen3-30b-a3b", tmp_path), "model.config_overrides.num_hidden_layers=2"]
+    with pytest.raises(SystemExit, match="0"):
+        main(["plan", "qwen3-30b-a3b", *shallow, "--gpu", "h100", "--world-size", "16", "--json"])
+    result = json.loads(capsys.readouterr().out)
+    experts, vocabulary = 2 * 128 * 3 * 2048 * 768, 2 * 151936 * 2048
+    assert result["fits"]
+    assert result["bytes_by_kind"]["parameters"] == pytest.approx(4 * (experts + vocabulary) / 16, rel=0.03)
 
 
 def test_the_largest_microbatch(capsys):

@@ -35,7 +35,7 @@ from composer_ext.planner.workload import FSDPSetup, Workload
 from composer_ext.train.config.load import load_config
 from composer_ext.train.plan_request import PlanRequest, prepare
 from tests.expect import raises, warns
-from tests.planner import published
+from tests.planner import six_blocks
 from tests.planner.runs import EVERY_MICROBATCH, FSDP, budget_at, llama, planner_for, small, tiny_planner
 from tests.tiny import QUICK_COMPILE, Block, Tiny, tokens
 
@@ -54,14 +54,14 @@ def by_kind(*overrides, targets="none", **request):
     return planner_for(TWO_BLOCKS, *overrides, **request).without_a_plan(targets).by_kind
 
 
-def test_the_published_example_fits_with_no_recompute_and_little_waiting():
-    planner = published.planner()
-    plan = planner.plan(published.BUDGET)
-    assert plan.estimate.peak <= published.BUDGET < planner.without_a_plan("none").peak
+def test_a_gpt_of_six_blocks_fits_with_no_recompute_and_little_waiting():
+    planner = six_blocks.planner()
+    plan = planner.plan(six_blocks.BUDGET)
+    assert plan.estimate.peak <= six_blocks.BUDGET < planner.without_a_plan("none").peak
     assert plan.settings["checkpoint"] == {"targets": "none"}
     assert plan.estimate.recompute_fraction == 0
     # Nothing can hide the root's gather and scatter, nor those of the first layer.
-    unhidden = 2 * published.HARDWARE.collective_seconds(4 * 3072 * (8192 + 512 + 3 * 3072), 8)
+    unhidden = 2 * six_blocks.HARDWARE.collective_seconds(4 * 3072 * (8192 + 512 + 3 * 3072), 8)
     assert 0.95 * unhidden < plan.estimate.exposed_seconds < 0.04 * plan.estimate.step_seconds
     assert sum(row.added_seconds for row in plan.rows) == pytest.approx(plan.estimate.exposed_seconds, rel=0.05)
     # The tied embedding is in no unit but the root.

@@ -1,4 +1,4 @@
-"""The example of the published ILP (sanketpurandare/scyther, PR 10), rebuilt from its description."""
+"""A GPT of six blocks on 8 GPUs, with the sizes that sanketpurandare/scyther, PR 10, plans for."""
 
 from composer_ext.optim.build import build_optimizer
 from composer_ext.parallel.layout import RankLayout
