@@ -11,7 +11,7 @@ from composer_ext.console import notice
 from composer_ext.errors import warn
 from composer_ext.train.build import build_trainer
 from composer_ext.train.config.run import RunConfig
-from composer_ext.train.export.in_run import export_now
+from composer_ext.train.export.in_run import export_if_missing, export_now
 from composer_ext.train.saving.base import save_now
 from composer_ext.train.saving.preemption import Preempted, StopWhenPreempted
 from composer_ext.train.signals import StopSignals
@@ -53,6 +53,7 @@ def _fit(config: RunConfig, trainer: Trainer) -> int | None:
         return None
     if state.max_duration is not None and start >= state.max_duration:
         notice(f"Nothing to train: the checkpoint has reached max_duration, {config.max_duration}.")
+        export_if_missing(config, state)
         return None
     try:
         if start.batch.value:

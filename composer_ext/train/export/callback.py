@@ -58,13 +58,13 @@ class HFCheckpointer(Callback):
         if is_due and self._exported_batch != state.timestamp.batch.value:
             self.export(state)
 
-    def export(self, state: State) -> None:
+    def export(self, state: State, *, may_overwrite: bool = True) -> None:
         self._exported_batch = state.timestamp.batch.value
         options = self._options
         folder = self._named(f"{options.save_folder.rstrip('/')}/huggingface/{options.huggingface_folder_name}", state)
 
         def write(weights: Mapping[str, Reader]) -> None:
-            with self._destination(folder) as put:
+            with _destination(folder, options.overwrite and may_overwrite) as put:
                 summary = self._export.write(weights, put)
             notice(f"Wrote {folder}: {summary}.")
 
@@ -73,16 +73,17 @@ class HFCheckpointer(Callback):
             own = {key.removeprefix("model."): it for key, it in tensors.items() if not key.endswith("_extra_state")}
             on_first_rank(own, write)
 
-    def _destination(self, folder: str) -> AbstractContextManager[Put]:
-        if parse_uri(folder)[0]:
-            return store_folder(folder, self._options.overwrite)
-        if not self._options.overwrite:
-            require_empty(Path(folder), "Choose another folder, or set `overwrite: true`.")
-        return local_folder(Path(folder))
-
     @staticmethod
     def _named(template: str, state: State) -> str:
         return format_name_with_dist_and_time(template, state.run_name, state.timestamp)
+
+
+def _destination(folder: str, overwrite: bool) -> AbstractContextManager[Put]:
+    if parse_uri(folder)[0]:
+        return store_folder(folder, overwrite)
+    if not overwrite:
+        require_empty(Path(folder), "Choose another folder, or set `overwrite: true`.")
+    return local_folder(Path(folder))
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from composer.utils import dist
 from composer.utils.checkpoint import glob_filter
 from torch import Tensor
 
-from composer_ext.errors import missing_extra
+from composer_ext.errors import ComposerExtError, missing_extra
 from composer_ext.train.config.run import RunConfig
 from composer_ext.train.data.tokenizer import Tokenizer
 from composer_ext.train.export.description import KEY, Description, describe
@@ -31,11 +31,21 @@ def export_callbacks(config: RunConfig, model: Any, tokenizer: Tokenizer) -> lis
     return [Describing(description), HFCheckpointer(description, **config.callbacks[NAME])]
 
 
-def export_now(state: State) -> None:
+def export_now(state: State, *, may_overwrite: bool = True) -> None:
     from composer_ext.train.export.callback import HFCheckpointer
 
     [checkpointer] = (callback for callback in state.callbacks if isinstance(callback, HFCheckpointer))
-    checkpointer.export(state)
+    checkpointer.export(state, may_overwrite=may_overwrite)
+
+
+def export_if_missing(config: RunConfig, state: State) -> None:
+    """A run may be killed between its last save and its last export."""
+    try:
+        if NAME in config.callbacks:
+            export_now(state, may_overwrite=False)
+    except ComposerExtError as error:
+        if error.id != "export-exists":
+            raise
 
 
 class Describing(Callback):

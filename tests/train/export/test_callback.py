@@ -1,5 +1,6 @@
 """`hf_checkpointer` on one rank. test_logits.py has it on two."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,18 @@ def test_it_exports_on_its_interval_and_at_the_end_and_changes_no_result():
 
     train(callback("huggingface_folder_name: last"), "load_path=saved/latest-rank0.pt", "only_hf_checkpoint=true")
     assert_same_logits(load("runs/quickstart/huggingface/last"), logits)
+
+
+def test_a_finished_run_writes_its_last_export_only_if_that_is_missing():
+    settings, last = (callback(), "max_duration=1ba", "save_folder=saved", "autoresume=true"), Path("runs/quickstart")
+    logits = train(*settings)
+    shutil.rmtree(last)
+    train(*settings)
+    last /= "huggingface/ba1"
+    assert_same_logits(load(last), logits)
+    (last / "config.json").write_text("edited")
+    train(*settings)
+    assert (last / "config.json").read_text() == "edited"
 
 
 def test_with_ema_it_exports_the_average_as_a_checkpoint_has_it():
