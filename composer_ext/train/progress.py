@@ -64,7 +64,6 @@ class Progress(LoggerDestination):
         now, before = state.timestamp, self._printed
         seconds = max((now.total_wct - before.total_wct).total_seconds(), 1e-6)
         cells = [f"{share:4.0%}", f"batch {now.batch.value:>5}", f"loss {loss:.3f}"]
-        cells += [f"grad norm {float(self._metrics['grad_norm']):.3g}"]
         cells += [f"lr {state.optimizers[0].param_groups[0]['lr']:.2e}"]
         cells += [f"{(now.token.value - before.token.value) / seconds:,.0f} tokens/s"]
         if state.device.name == "gpu":
