@@ -1,8 +1,10 @@
 """Runs tests/te once for each release of Transformer Engine, each in a process of its own."""
 
 import os
+import re
 import subprocess
 import sys
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 
@@ -25,4 +27,7 @@ def test_on_the_real_transformer_engine(release, marks):
     environment = os.environ | {"TE_VERSION": release}
     result = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-20_000:] + result.stderr[-5_000:]
-    assert " skipped" not in result.stdout.splitlines()[-1]
+    # Only a feature that these releases lack may be skipped, and the outer run says so.
+    for skipped in re.findall(r"^SKIPPED .*", result.stdout, re.M):
+        assert re.search(r": this (TE|transformers) ", skipped), skipped
+        warnings.warn(f"On TE {release}: {skipped}", stacklevel=1)

@@ -27,7 +27,8 @@ def candidates_of(model: Any) -> Widths:
     from composer_ext.core.fp8.roles import better_without_fp8
 
     modules, mixtures = dict(model.named_modules()), find_mixtures(model)
-    experts, skipped = {}, set()
+    experts = {}
+    skipped: set[object] = set()
     for mixture in mixtures.values():
         for name, group in mixture.experts.items():
             outputs, inputs = next(weight for weight in group.parameters() if weight.dim() > 1).shape[-2:]

@@ -167,6 +167,7 @@ def test_what_only_composer_finds_is_still_our_error(overrides, id, naming):
 
 def test_every_scheduler_builds_and_never_exceeds_the_peak_rate():
     required = {"t_warmup": "1ba", "t_0": "2ba", "gamma": 0.5, "milestones": "[2ba]", "power": 2, "step_size": "2ba"}
+    required["t_decay"] = "1ba"
     state = run(small(NO_FP8, "max_duration=3ba")).state
     for name, signature in signatures()["scheduler"].items():
         keywords = [f"scheduler.{key}={required[key]}" for key in signature["required"]]

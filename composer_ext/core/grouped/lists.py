@@ -109,9 +109,9 @@ def match_list(mixture: Mixture) -> ListedExperts | str:
             grouped = copy.deepcopy(original)
             ListedExperts(mixture.count, parts, routing).install(grouped)
             if agree(original, grouped, (torch.randn(1, TOKENS, width),)):
-                experts = ListedExperts(mixture.count, parts, routing)
-                experts.skips_idle = _skips_idle(original, width)
-                return experts
+                matched = ListedExperts(mixture.count, parts, routing)
+                matched.skips_idle = _skips_idle(original, width)
+                return matched
     return "they are routed in a way of their own"
 
 
