@@ -30,6 +30,11 @@ def pytest_configure(config):
         hide_gpus()
 
 
+def pytest_collection_modifyitems(items):
+    # Each of these takes minutes. Started last, it would leave the other core idle.
+    items.sort(key=lambda item: item.path.name != "test_te_releases.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
