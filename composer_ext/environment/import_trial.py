@@ -1,5 +1,6 @@
 """Imports on trial, as a child process makes them. Only the standard library is trusted here."""
 
+import atexit
 import faulthandler
 import gc
 import importlib
@@ -43,6 +44,7 @@ def without_collecting() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # triton prints pages of warnings if its objects outlive the interpreter.
 
 
 @contextmanager

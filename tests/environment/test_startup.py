@@ -1,6 +1,7 @@
 """Composer's import and the model's build, on trial. A stand-in Composer keeps the children quick."""
 
 import json
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -110,3 +111,14 @@ def test_the_real_composer_builds_the_model_in_a_child_beside_a_broken_te(site):
     startup = start_in_child(load_config("mpt-3b"))
     assert startup.imports.failure is None
     assert startup.model.linears["model.transformer.blocks.31.ffn.up_proj"] == (2560, 10240)
+
+
+def test_what_was_imported_without_collecting_is_still_freed_at_exit():
+    code = """
+from composer_ext.environment.import_trial import without_collecting
+with without_collecting():
+    cycle = type("Cycle", (), {"__del__": lambda self, print=print: print("freed")})()
+    cycle.itself = cycle
+    del cycle
+"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "freed\n"
