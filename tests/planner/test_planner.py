@@ -273,8 +273,10 @@ def test_on_a_gpu_dropout_in_attention_keeps_no_scores():
 
 @pytest.mark.slow
 def test_compiled_blocks_on_a_gpu_may_get_the_compilers_own_budget():
-    planner = planner_for(f"{OPTION}fp8.backend=torchao", "model.attn_config.attn_pdrop=0.1", gpu="h100")
-    settings = [planner.plan(budget_at(planner, position)).settings["checkpoint"] for position in (0.2, 0.5, 0.8)]
+    # On so small a model it wins only near the least memory, and only where offloading does not.
+    given = f"{OPTION}fp8.backend=torchao", f"{OPTION}checkpoint.offload=false", "model.attn_config.attn_pdrop=0.1"
+    planner = planner_for(*given, gpu="h100")
+    settings = [planner.plan(budget_at(planner, position)).settings["checkpoint"] for position in (0, 0.05, 0.1)]
     shared = [plan for plan in settings if "activation_memory_budget" in plan]
     assert shared
     assert all(len(select(plan["targets"], 4)) < 4 for plan in shared)
