@@ -24,10 +24,6 @@ def adapter_parts(layer: nn.Module) -> list[nn.Module]:
     return [getattr(layer, name) for name in getattr(layer, "adapter_layer_names", ())]
 
 
-def adapter_modules(model: nn.Module) -> set[nn.Module]:
-    return {inner for layer in model.modules() for part in adapter_parts(layer) for inner in part.modules()}
-
-
 def replaced_modules(model: nn.Module) -> Iterator[nn.Module]:
     """The originals of `modules_to_save`, which stay in the model and never run."""
     return (module for name, module in model.named_modules() if name.endswith(".original_module"))

@@ -153,7 +153,8 @@ def test_settings_that_fit_a_smaller_model(tmp_path):
 def test_pefts_unnamed_arrangement(tmp_path):
     base = save_base(tmp_path)
     model = build(tmp_path, peft_config={"modules_to_save": ["lm_head"]}).model
-    adapters = {parameter for module in hf_peft.adapter_modules(model) for parameter in module.parameters()}
+    parts = [part for layer in model.modules() for part in hf_peft.adapter_parts(layer)]
+    adapters = {parameter for part in parts for parameter in part.parameters()}
     rest = {hf_peft.plain_name(name) for name, parameter in model.named_parameters() if parameter not in adapters}
     assert rest == base.state_dict().keys()
     assert adapters | {hf_peft.running_module(model.lm_head).weight} == set(trainable(model).values())
