@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from composer.core import Precision, State, Time, TimeUnit
 
+from composer_ext.compat.composer import device_type_of
 from composer_ext.console import notice
 from composer_ext.core import transform
 from composer_ext.core.precision import outer_precision
@@ -21,7 +22,7 @@ class Toggle:
 
     def __init__(self, applied: transform.Applied, state: State) -> None:
         self._applied, self._state, self._options = applied, state, applied.options.fp8
-        self._device_type = "cuda" if state.device.name == "gpu" else "cpu"
+        self._device_type = device_type_of(state.device)
         self._follows_amp_fp8, self._uses_fp8 = self._options.abilities.follows_amp_fp8, self._options.abilities.is_fp8
         self._scheduled = self._uses_fp8
         # Set for good by `abandon`.

@@ -7,6 +7,7 @@ from composer.loggers import Logger
 from torch import nn
 
 from composer_ext.algorithm import FP8Checkpointing
+from composer_ext.compat.composer import device_type_of
 from composer_ext.compat.other_checkpoints import checkpoints_itself
 from composer_ext.compat.stock_fp8 import is_te_layer, reentrant_and_by_te, wraps_torch_checkpoint
 from composer_ext.core.options import Options
@@ -41,7 +42,7 @@ class EnvironmentCheck(Callback):
             job = self._stock_job(state, model_is_final)
         else:
             job = RunSpec(without_fp8())
-        device_type = "cuda" if state.device.name == "gpu" else "cpu"
+        device_type = device_type_of(state.device)
         agree(job, device_type, self.waive | waivers(job.options), said=self._said)
 
     def _stock_job(self, state: State, model_is_final: bool) -> RunSpec:

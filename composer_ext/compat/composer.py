@@ -3,11 +3,17 @@
 from typing import Any
 
 from composer import State, Trainer
+from composer.devices import Device
 from composer.utils import checkpoint
 from torch import nn
 
 # Composer's documentation gives this mark to model authors. Both of its FSDPs put it before `fsdp_wrap_fn`.
 _FSDP_MARK = "_fsdp_wrap"
+
+
+def device_type_of(device: Device) -> str:
+    """torch's name for Composer's device. Composer keeps the torch.device itself private."""
+    return "cuda" if device.name == "gpu" else "cpu"
 
 
 def set_precision_config(state: State, config: dict[str, Any] | None) -> None:

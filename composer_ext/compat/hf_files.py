@@ -5,7 +5,7 @@ renames tensors. Version 5 also stacks and splits them, such as a mixture's expe
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from functools import partial
 from importlib import import_module
@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from composer_ext.compat.checkpoint_files import Reader
 from composer_ext.compat.hf import IS_5
-
-Reader = Callable[[], Tensor]
 
 
 class Stored(NamedTuple):

@@ -34,7 +34,7 @@ def find_blocks(model: nn.Module, class_name: str | None = None) -> dict[str, nn
 
 def parts(block: nn.Module) -> dict[str, nn.Module]:
     """A block's children by name. Whatever they are called, `attn` and `ffn` name the usual two."""
-    children = {name: child for name, child in block.named_children() if not _is_list(child)}
+    children = {name: child for name, child in block.named_children() if not is_list(child)}
     for alias, pattern in _PART_PATTERNS.items():
         for name, child in list(children.items()):
             if re.search(pattern, f"{name} {type(child).__name__}".lower()) and _has_matrix(child):
@@ -47,7 +47,7 @@ def _repeated(model: nn.Module) -> set[nn.Module]:
     for parent in model.modules():
         children = [child for child in parent.children() if _could_be_block(child)]
         for child in children:
-            if _is_list(parent):
+            if is_list(parent):
                 groups[type(child)].update(children)  # A list may mix kinds of block.
             elif sum(type(other) is type(child) for other in children) > 1:
                 groups[type(child)].add(child)
@@ -68,12 +68,12 @@ def _size(group: set[nn.Module]) -> int:
     return sum(parameter.numel() for parameter in {p for module in group for p in module.parameters()})
 
 
-def _is_list(module: nn.Module) -> bool:
+def is_list(module: nn.Module) -> bool:
     return isinstance(module, nn.ModuleList | nn.ModuleDict)
 
 
 def _could_be_block(module: nn.Module) -> bool:
-    return not _is_list(module) and any(_has_matrix(child) for child in module.children())
+    return not is_list(module) and any(_has_matrix(child) for child in module.children())
 
 
 def _has_embedding(module: nn.Module) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from composer_ext.core.blocks import find_blocks
+from composer_ext.core.blocks import find_blocks, is_list
 from composer_ext.errors import ComposerExtError
 
 # No shape tells how many experts a token goes to. Models and their configs state it under one of these names.
@@ -61,11 +61,6 @@ def find_mixtures(model: nn.Module, blocks: Mapping[str, nn.Module] | None = Non
                         mixtures[parent].experts[name] = module
                     break
     return mixtures
-
-
-def is_list(experts: nn.Module) -> bool:
-    """Whether these experts are modules of their own, and not slices of stacked parameters."""
-    return isinstance(experts, nn.ModuleList | nn.ModuleDict)
 
 
 def _count_experts(module: nn.Module) -> int:

@@ -2,7 +2,8 @@
 
 from torch import Tensor, nn
 
-from composer_ext.core.experts import Mixture, find_mixtures, is_list
+from composer_ext.core.blocks import is_list
+from composer_ext.core.experts import Mixture, find_mixtures
 from composer_ext.optim.blocks import Blocks, Run
 
 

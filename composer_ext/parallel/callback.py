@@ -11,6 +11,7 @@ from composer.utils.parallelism import FSDP2Config
 from torch.distributed.checkpoint import LoadPlanner
 from torch.distributed.fsdp import FSDPModule
 
+from composer_ext.compat.composer import device_type_of
 from composer_ext.console import notice, table
 from composer_ext.core.blocks import find_blocks
 from composer_ext.core.materialize import materialize
@@ -79,7 +80,7 @@ class Sharding(Callback):
         blocks = find_blocks(model, options.blocks if options else None)
         units, keep_gathered = choose_units(model, blocks, options, settings)
         on_gpu = state.device.name == "gpu"
-        device_type = "cuda" if on_gpu else "cpu"
+        device_type = device_type_of(state.device)
         dtypes = settings.dtypes(state.precision.value, self._microbatches) if on_gpu else ("fp32", "fp32")
         mesh = build_mesh(device_type, replicas, shards)
 

@@ -13,6 +13,7 @@ from composer.algorithms.sam import SAMOptimizer
 from composer.utils import dist
 from torch import Tensor
 
+from composer_ext.compat.composer import device_type_of
 from composer_ext.core.dtensors import local
 from composer_ext.core.grouped.idle import Tallies
 from composer_ext.errors import ComposerExtError
@@ -46,7 +47,7 @@ class Gradients(Callback):
         if self._usage:
             self._usage.start_step()
         if self._tallies:
-            self._tallies.start_step(_device(state))
+            self._tallies.start_step(device_type_of(state.device))
 
     def before_backward(self, state: State, logger: Logger) -> None:
         if self._usage:
@@ -91,7 +92,9 @@ class Gradients(Callback):
         parameters, used, unit_calls = (usage.parameters(), usage.used, usage.unit_calls) if usage else ([], set(), [])
         unused = [it.requires_grad and index not in used for index, it in enumerate(parameters)]
         order = zlib.crc32(repr(unit_calls).encode())
-        sums = torch.tensor([0, order, *unused], dtype=torch.float64).to(_device(state), non_blocking=True)
+        sums = torch.tensor([0, order, *unused], dtype=torch.float64).to(
+            device_type_of(state.device), non_blocking=True
+        )
         if addend is not None:
             sums[0] = addend
         if experts:
@@ -118,7 +121,3 @@ def _drop_zero_gradients(parameters: list[Tensor]) -> None:
         for parameter, keep in zip(gradients, has_values, strict=True):
             if not keep:
                 parameter.grad = None
-
-
-def _device(state: State) -> str:
-    return "cuda" if state.device.name == "gpu" else "cpu"

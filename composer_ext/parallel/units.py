@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 
 from torch import nn
 
-from composer_ext.core.experts import find_mixtures, is_list
+from composer_ext.core.blocks import is_list
+from composer_ext.core.experts import find_mixtures
 from composer_ext.core.options import Options
 from composer_ext.core.selectors import match_globs, select
 from composer_ext.errors import ComposerExtError

@@ -14,13 +14,14 @@ from composer.devices import Device
 from composer.utils import dist
 from torch.utils.data import DataLoader, DistributedSampler
 
+from composer_ext.compat.composer import device_type_of
 from composer_ext.console import notice
 from composer_ext.errors import ComposerExtError
 from composer_ext.parallel.layout import RankLayout
 from composer_ext.parallel.sequence_split import connect
+from composer_ext.train.data.collate import Batch
 from composer_ext.train.models.loss_kernel import IGNORED
 
-Batch = dict[str, Any]
 # For each row of an evaluation's last batch, whether it is a sample and not a repeat that evens out the ranks.
 _IS_SAMPLE = "is_sample"
 
@@ -29,7 +30,7 @@ def start_splitting(ranks: RankLayout, device: Device) -> dict[str, Any]:
     """Connect the ranks that share sequences. Gives the Trainer's keywords that `counted_once` relies on."""
     if ranks.context_parallel_size == 1:
         return {}
-    connect(ranks, "cuda" if device.name == "gpu" else "cpu")
+    connect(ranks, device_type_of(device))
     sizes = f"{ranks.data_parallel_size} × {ranks.context_parallel_size}"
     notice(f"Context parallelism: {sizes} ranks (parts of the batch × parts of each sequence).")
     return {"accumulate_train_batch_on_tokens": True}

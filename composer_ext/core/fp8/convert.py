@@ -10,7 +10,8 @@ from torch import nn
 
 from composer_ext.compat.experts import chosen_implementation
 from composer_ext.compat.layers import extra_state_key
-from composer_ext.core.experts import Mixture, find_mixtures, is_list
+from composer_ext.core.blocks import is_list
+from composer_ext.core.experts import Mixture, find_mixtures
 from composer_ext.core.fp8.backend import Backend
 from composer_ext.core.fp8.converters import Converter, Experts, LinearLayers, NativeLayers, OtherMatrices, matrices
 from composer_ext.core.fp8.roles import better_without_fp8

@@ -9,7 +9,8 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from composer_ext.compat import experts as compat
 from composer_ext.compat.fusion import hook_tables
-from composer_ext.core.experts import Mixture, is_list
+from composer_ext.core.blocks import is_list
+from composer_ext.core.experts import Mixture
 from composer_ext.core.fusion.match import block_kind
 from composer_ext.core.fusion.replica import leaving_no_trace
 from composer_ext.core.fusion.settings import settings_of

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from composer_ext.compat.fusion import in_backward
-from composer_ext.core.experts import Mixture, is_list
+from composer_ext.core.blocks import is_list
+from composer_ext.core.experts import Mixture
 from composer_ext.core.fp8.range_loss import ROLES, count_lost
 from composer_ext.core.grouped.groups import Groups
 from composer_ext.core.grouped.layer import GroupedExperts, Stage

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from composer_ext.compat.hf_export import never_quantized
-from composer_ext.core.blocks import find_blocks
-from composer_ext.core.experts import find_mixtures, is_list
+from composer_ext.core.blocks import find_blocks, is_list
+from composer_ext.core.experts import find_mixtures
 from composer_ext.errors import ComposerExtError
 
 BLOCK = 128

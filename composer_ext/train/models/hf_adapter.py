@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from composer_ext.compat.hf_files import Reader, Stored, expected_leftovers, from_file_layout, to_file_layout
+from composer_ext.compat.checkpoint_files import Reader
+from composer_ext.compat.hf_files import Stored, expected_leftovers, from_file_layout, to_file_layout
 
 
 def first_names(tensors: Mapping[str, Tensor]) -> dict[str, str]:

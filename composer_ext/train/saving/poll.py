@@ -4,6 +4,8 @@ import torch
 from composer import Event, State
 from composer.utils import dist
 
+from composer_ext.compat.composer import device_type_of
+
 # Between one of the first and the next of the second, Composer waits for the GPU anyway, to learn whether any rank's
 # loader has run out. tests/train/saving/test_preemption.py checks that.
 ASKING = (Event.BEFORE_DATALOADER, Event.EVAL_START, Event.EVAL_BATCH_END)
@@ -21,7 +23,7 @@ class Poll:
             self._on_host = own
             return
         # Filled on the device, since a copy from the host would wait for it.
-        number = torch.full((), own, dtype=torch.int32, device="cuda" if state.device.name == "gpu" else "cpu")
+        number = torch.full((), own, dtype=torch.int32, device=device_type_of(state.device))
         dist.all_reduce(number, "MAX")
         self._on_host = number.to("cpu", non_blocking=True)
 
