@@ -17,6 +17,7 @@ from composer_ext.train.config.components import CLASSES, signatures
 from composer_ext.train.config.load import load_config
 from composer_ext.train.run import run
 from tests.expect import raises, warns
+from tests.train.data.loaders import write_mds
 from tests.train.small import NO_FP8, logged, small
 
 LOSS = "loss/train/total"
@@ -62,6 +63,17 @@ def test_a_cpu_runs_in_fp32_and_says_so(overrides, capsys):
 def test_the_seed_decides_the_run():
     first, again, other = (weights(run(small(f"seed={seed}"))) for seed in (1, 1, 2))
     assert torch.equal(first, again) and not torch.equal(first, other)
+
+
+def test_a_batch_with_no_token_to_predict_does_not_stop_the_run(tmp_path):
+    texts = ["Some words.", "", "", "a"] + ["", "b", "", ""] + ["More words."] * 4
+    write_mds(tmp_path / "rows", [{"text": text} for text in texts], {"text": "str"})
+    data = ["train_loader.dataset=null", f"train_loader.dataset={{local: {tmp_path / 'rows'}}}", "eval_loader=null"]
+    with warns("rows-not-packed"):
+        trainer = run(small("loggers=[inmemory]", "max_duration=3ba", *data))
+    first, empty, last = logged(trainer, LOSS)
+    assert (first, empty, last) == (pytest.approx(math.log(256), abs=0.3), 0, pytest.approx(first, abs=0.3))
+    assert logged(trainer, "grad_norm")[1] == 0 and weights(trainer).isfinite().all()
 
 
 def test_save_resume_and_a_run_that_is_already_done(capsys):

@@ -9,6 +9,8 @@ import torch
 from composer_ext.train.data.source import Sample
 
 IGNORED_LABEL = -100
+# Composer divides by a step's targets, and rows of one token or none have no target. Any real count absorbs this.
+_WEIGHT_WITHOUT_TARGETS = 1e-20
 Batch = dict[str, Any]
 
 
@@ -34,9 +36,12 @@ def with_sequence_id(batch: Any) -> Any:
     return {"sequence_id": torch.zeros_like(batch["input_ids"])} | batch if isinstance(batch, dict) else batch
 
 
-def count_tokens(batch: Batch) -> dict[str, int]:
+def count_tokens(batch: Batch) -> dict[str, Any]:
     """From shapes and Python numbers: a microbatch is on the device by now, and reading it would synchronise."""
     if "target_counts" in batch:
-        return {"total": sum(batch["lengths"]), "loss_generating": sum(batch["target_counts"])}
-    rows, width = batch["input_ids"].shape
-    return {"total": rows * width, "loss_generating": rows * (width - 1)}
+        total, targets = sum(batch["lengths"]), sum(batch["target_counts"])
+    else:
+        rows, width = batch["input_ids"].shape
+        total, targets = rows * width, rows * (width - 1)
+    # Always a float, since the ranks add theirs up in one collective.
+    return {"total": total, "loss_generating": float(targets or _WEIGHT_WITHOUT_TARGETS)}

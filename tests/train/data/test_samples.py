@@ -94,4 +94,4 @@ def test_token_counts_follow_the_mask_and_read_no_tensor():
     assert (batch["input_ids"][0].tolist(), batch["labels"][0].tolist()) == ([0, 1, 2, 3, 4, 5], [NO, NO, NO, 3, 4, 5])
     batch |= {key: batch[key].to("meta") for key in ("input_ids", "labels")}  # Reading one of these raises.
     counts = [tuple(count_tokens(part).values()) for part in (batch, *DataSpec([batch]).split_batch(batch, 1))]
-    assert counts == [(17, 7), (6, 3), (6, 0), (5, 4)]
+    assert counts == [(17, 7), (6, 3), (6, pytest.approx(0, abs=1e-19)), (5, 4)]
