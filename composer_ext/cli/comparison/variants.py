@@ -16,7 +16,7 @@ from composer_ext.train.config.overrides import with_value
 from composer_ext.train.config.run import RunConfig
 
 # Whatever would save, log, evaluate or resume.
-_LEFT_OUT = ("save_", "eval_", "autoresume", "only_", "loggers", "callbacks", "profiler")
+_DROPPED_PREFIXES = ("save_", "eval_", "autoresume", "only_", "loggers", "callbacks", "profiler")
 _MAX_MICROBATCHES = 4
 _MAX_AUTO_SAMPLES = 32
 
@@ -41,7 +41,7 @@ class Variant:
 def trial_settings(settings: Mapping[str, Any], world_size: int, keep_batch: bool) -> tuple[dict[str, Any], list[str]]:
     """Settings that leave no trace, and a note of each change that bears on the figures."""
     config, notes = parse_config(settings), []
-    trial = {key: value for key, value in settings.items() if not key.startswith(_LEFT_OUT)}
+    trial = {key: value for key, value in settings.items() if not key.startswith(_DROPPED_PREFIXES)}
     trial |= {"progress_bar": False, "log_to_console": False, "log_config": False, "precision": "amp_bf16"}
     trial = with_value(trial, FP8_KEY.split("."), {"fp8": {"start": "0ba", "stop": None}})
     if config.load_path:

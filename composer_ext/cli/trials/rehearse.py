@@ -28,8 +28,8 @@ from composer_ext.train.data.tokenizer import build_tokenizer
 
 _BATCHES, _BATCH_SIZE, _LENGTH = 2, 2, 64
 # What writes elsewhere, calls a service, or needs the full-size model or several ranks.
-_LEFT_OUT = ("loggers", "profiler", "load_path", "cp_config", "only_hf_checkpoint")
-_CALLBACKS_LEFT_OUT = ("environment_check", "hf_checkpointer", "load_checkpoint", "memory_snapshot", "oom_observer")
+_DROPPED_KEYS = ("loggers", "profiler", "load_path", "cp_config", "only_hf_checkpoint")
+_DROPPED_CALLBACKS = ("environment_check", "hf_checkpointer", "load_checkpoint", "memory_snapshot", "oom_observer")
 
 
 class _StopAt(Callback):
@@ -130,10 +130,10 @@ def _miniature(
         "one rank, random weights, data unshuffled, checkpoints in a scratch folder",
     ]
     loaders = list(_loaders(config, length, scratch, changes, examples))
-    callbacks = {name: keywords for name, keywords in config.callbacks.items() if name not in _CALLBACKS_LEFT_OUT}
-    left_out = [*(key for key in _LEFT_OUT if settings.pop(key, None)), *sorted(config.callbacks.keys() - callbacks)]
-    if left_out:
-        changes.append(f"no {', '.join(left_out)}")
+    callbacks = {name: keywords for name, keywords in config.callbacks.items() if name not in _DROPPED_CALLBACKS}
+    dropped = [*(key for key in _DROPPED_KEYS if settings.pop(key, None)), *sorted(config.callbacks.keys() - callbacks)]
+    if dropped:
+        changes.append(f"no {', '.join(dropped)}")
     if config.fp8_ckpt:
         settings["algorithms"]["fp8_ckpt"] = _fp8_ckpt(config.fp8_ckpt, options, changes)
     if options.fp8.recipe != "delayed":
