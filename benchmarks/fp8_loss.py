@@ -1,6 +1,6 @@
 """Validation loss in emulated FP8 against fp32: the quick start's model, for 300 steps and three seeds.
 
-python benchmarks/fp8_loss.py [--experts] [RECIPE ...]
+python -m benchmarks.fp8_loss [--experts] [RECIPE ...]
 """
 
 import argparse

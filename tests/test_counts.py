@@ -24,10 +24,10 @@ PASSES = {
 }
 
 
-def count(*words):
-    command = [sys.executable, "-m", "benchmarks.counts", "--json", "mpt-3b", "ours", *words]
+def count(*words, model="mpt-3b"):
+    command = [sys.executable, "-m", "benchmarks.counts", "--json", model, "ours", *words]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "ComposerExtWarning" not in done.stderr, done.stderr
     return {" ".join(row["row"][3:]): row for row in map(json.loads, done.stdout.splitlines())}
 
 
@@ -51,3 +51,9 @@ def test_a_compiled_recompute_leaves_out_the_last_matmul():
     assert row["flops"] == {"bf16": FLOPS + 2 * TOKENS * (WEIGHTS - 4 * WIDTH**2)}
     # However well it fuses, GELU runs twice and its backward once, each between two matmuls.
     assert (2 * PASSES["GELU"] + PASSES["GELU's backward"]) * HIDDEN < row["bytes"] < 2 * sum(PASSES.values()) * HIDDEN
+
+
+def test_a_hugging_face_block():
+    (row,) = count("kept", "none", model="llama3-8b").values()
+    weights = 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)
+    assert (row["flops"], row["casts"]) == ({"bf16": 6 * 8192 * weights}, 0)

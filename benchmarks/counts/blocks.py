@@ -71,8 +71,8 @@ def ours(shape: Shape, settings: dict[str, Any], fsdp2: bool, dtype: torch.dtype
     from composer_ext.core.options import Options
     from composer_ext.core.transform import transform
 
-    model = _our_model(shape).to(dtype).to_empty(device="cpu").train()
-    with LEDGER.paused():  # To tell what it can fuse, it computes on a small sample.
+    with LEDGER.paused():  # Choosing the loss, the attention and what to fuse takes real values, of small samples.
+        model = _our_model(shape).to(dtype).to_empty(device="cpu").train()
         applied = transform(model, compiled_where_it_pays(Options.model_validate(settings), model))
     for reason in applied.fusions.reasons():
         print(f"Not fused: {reason}", file=sys.stderr)
