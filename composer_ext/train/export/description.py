@@ -92,7 +92,8 @@ def files_from(save: Callable[[Path], object]) -> dict[str, bytes]:
 
 
 def as_json(content: Mapping[str, Any]) -> bytes:
-    return (json.dumps(content, indent=2, sort_keys=True) + "\n").encode()
+    """Keys keep their order: of a LoRA's `rank_pattern` and `alpha_pattern`, peft takes the first that matches."""
+    return (json.dumps(content, indent=2) + "\n").encode()
 
 
 def _generation_settings(config: RunConfig, model: Any, tokenizer: Tokenizer) -> dict[str, Any]:

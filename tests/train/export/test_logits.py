@@ -52,6 +52,7 @@ def test_a_full_checkpoint_exports_without_its_base_model(family, keys, monkeypa
     ("family", "adapters"),
     [
         ("llama", "target_modules: [q_proj, down_proj], use_rslora: true, rank_pattern: {down_proj: 3}"),
+        ("llama", "target_modules: [up_proj, down_proj], alpha_pattern: {mlp.down_proj: 12, '.*_proj': 3}"),
         ("llama", "target_modules: [embed_tokens, v_proj]"),
         ("llama", "target_modules: [lm_head]"),
         ("llama", "target_modules: [v_proj], modules_to_save: [lm_head, norm]"),
