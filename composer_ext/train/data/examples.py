@@ -28,6 +28,7 @@ from composer_ext.train.data.tokens import document_ending
 MOST_IDS = 2**30
 _COLUMNS = ("messages", "conversations", "system", "tools", "prompt", "response", "completion", "turns")
 _READY_COLUMNS = ("input_ids", "labels", "attention_mask")
+_OPTIONAL_COLUMNS = ("system", "tools", "attention_mask")
 
 
 class Example(NamedTuple):
@@ -51,7 +52,10 @@ class ExampleMaker:
     ) -> None:
         self._tokenizer, self._renamed, self._length = tokenizer, renamed, length
         self._all_answers, self._shortest_prompt = settings.target_responses == "all", settings.shortest_learnt_prompt
-        self.columns = [*renamed.values()] if renamed else [*_COLUMNS, *_READY_COLUMNS]
+        # Naming some columns must not drop those that go with them.
+        usual = [it for it in _OPTIONAL_COLUMNS if it not in renamed.values()] if renamed else _COLUMNS + _READY_COLUMNS
+        self._column_of = {name: name for name in usual} | dict(renamed or {})
+        self.columns = [*self._column_of.values()]
         pretrained = tokenizer.pretrained
         template = None if pretrained is None else [pretrained.chat_template, pretrained.special_tokens_map]
         self.identity = [tokenizer.identity, template, renamed, length, self._all_answers, self._shortest_prompt]
@@ -86,8 +90,7 @@ class ExampleMaker:
 
     def _values(self, row: Row) -> dict[str, Any]:
         """Under the usual names, and without those that are null."""
-        renamed = self._renamed or {name: name for name in self.columns}
-        values = {name: row.values[column] for name, column in renamed.items() if row.values.get(column) is not None}
+        values = {name: row.values[it] for name, it in self._column_of.items() if row.values.get(it) is not None}
         values.setdefault("messages", values.pop("conversations", None))
         values.setdefault("response", values.pop("completion", None))
         values = {name: value for name, value in values.items() if value is not None}

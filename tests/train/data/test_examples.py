@@ -152,6 +152,19 @@ def test_prompts_and_ready_ids(examples):
     assert examples([{"q": "a", "prompt": "b"}], preprocessing_fn={"prompt": "q", "response": "prompt"}) == ["a[b\0]"]
 
 
+def test_naming_some_columns_keeps_those_that_go_with_them(examples):
+    template = "{{ tools[0].name if tools }}{% for m in messages %} {{ m.content }}</s>{% endfor %}"
+    row = {"dialog": chat("a", "b")["messages"], "system": "s", "tools": [{"name": "f"}], "own": [{"name": "g"}]}
+    assert examples([row], template, preprocessing_fn={"messages": "dialog"}) == ["f s</s> a</s>[ b</s>]"]
+    renamed = {"messages": "dialog", "tools": "own"}
+    assert examples([row], template, preprocessing_fn=renamed) == ["g s</s> a</s>[ b</s>]"]
+    assert examples([{"system": row["dialog"]}], template, preprocessing_fn={"messages": "system"}) == [
+        " a</s>[ b</s>]"
+    ]
+    padded = {"ids": [0, 97, 98, 0], "attention_mask": [0, 1, 1, 0]}
+    assert examples([padded], preprocessing_fn={"input_ids": "ids", "labels": "ids"}) == ["a[b]"]
+
+
 def test_target_prompts(examples):
     rows = [{"prompt": "ab", "response": "c"}, {"prompt": "abc", "response": "d"}]
     assert examples(rows, target_prompts="all") == ["a[bc\0]", "a[bcd\0]"]
