@@ -28,6 +28,8 @@ from composer_ext.train.models.mpt_init import seed_for
 
 # What a saved adapter's config says of its origin.
 _NOTES = ("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision")
+# Once an embedding has grown, peft saves its trained copy twice. It never loads the key that has this part.
+_SPARE_COPY = ".modules_to_save."
 
 
 class Lora:
@@ -129,7 +131,7 @@ class Lora:
         try:
             with skeleton.register_load_state_dict_pre_hook(take):
                 stored = load_peft_weights(self._location(), device="cpu", token=self._token)
-                stored = {key.removeprefix(FILE_PREFIX): tensor for key, tensor in stored.items()}
+                stored = {key.removeprefix(FILE_PREFIX): it for key, it in stored.items() if _SPARE_COPY not in key}
                 set_peft_model_state_dict(skeleton, stored, ADAPTER)
         except Exception as error:  # Each format has exceptions of its own.
             raise self._not_loaded(first_line(error)) from None

@@ -1,6 +1,7 @@
 """LoRA's model, held against peft's own PeftModel."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -66,6 +67,16 @@ def test_new_adapters_add_nothing_and_saved_ones_are_pefts(tmp_path, family, con
     expected = loss_and_gradients(theirs.get_base_model(), theirs(**batch).loss)
     torch.testing.assert_close(loss_and_gradients(ours.model, ours(batch)["loss"]), expected)
     assert trainable(new).keys() == trainable(ours).keys()
+
+
+@pytest.mark.parametrize("copies", [["embed_tokens", "lm_head"], ["embed_tokens"], ["lm_head"]])
+def test_an_adapter_that_peft_saved_with_new_tokens_loads(tmp_path, copies):
+    base, batch = save_base(tmp_path, tie_word_embeddings=True, vocab_size=60), tokens()
+    base.resize_token_embeddings(64, mean_resizing=False)
+    folder = save_adapter(tmp_path / "adapter", base, modules_to_save=copies)
+    keys = {"allow_embedding_resizing": True, "build_keys": {"tokenizer": SimpleNamespace(vocab_size=64)}}
+    ours = build(tmp_path, pretrained_lora_id_or_path=folder, **keys).eval()
+    torch.testing.assert_close(ours(batch)["loss"], base(**batch).loss)
 
 
 @pytest.mark.parametrize("init", [True, "gaussian", False])
