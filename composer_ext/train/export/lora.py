@@ -34,6 +34,7 @@ def adapters_of(config: RunConfig, model: Any) -> Adapters:
         "model.pretrained": not settings.pretrained,
         "model.config_overrides": settings.config_overrides,
         "model.allow_embedding_resizing": settings.allow_embedding_resizing,
+        "model.pretrained_lora_id_or_path": model.lora.replaces_frozen_weights(model.model),
         "load_path": config.load_path,
     }
     return Adapters(

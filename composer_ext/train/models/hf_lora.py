@@ -77,6 +77,11 @@ class Lora:
         kinds = sorted({name.rpartition(".")[2] for name in _adapted(model)})
         return self.settings.model_dump(exclude=by_block) | {"target_modules": kinds}
 
+    def replaces_frozen_weights(self, model: nn.Module) -> bool:
+        """peft may save the base model's embedding and output layer with an adapter, though they don't train."""
+        frozen = {name for name, it in model.named_parameters(remove_duplicate=False) if not it.requires_grad}
+        return bool(self._saved and frozen & self._saved_tensors(model).keys())
+
     def initial_tensors(
         self, skeleton: Any, base_tensors: Iterable[tuple[str, Tensor]], seed: int, *, weights: bool
     ) -> Iterator[tuple[str, Tensor]]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
@@ -75,6 +75,18 @@ def test_adapters_of_a_changed_base_model_are_exported_with_a_warning():
     train(*save_base("base"), LORA, "model.pretrained=false", "save_folder=saved")
     with warns("adapter-base-changed", naming="model.pretrained"):
         export("saved", "alone", "--adapter")
+
+
+def test_a_saved_adapter_that_brings_its_own_frozen_embedding_changes_the_base_model(recwarn):
+    base = save_base("base")
+    adapted = get_peft_model(load("base"), LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]))
+    for name, with_embedding in (("plain", False), ("more", True)):
+        adapted.save_pretrained(name, save_embedding_layers=with_embedding)
+        train(*base, f"model.pretrained_lora_id_or_path={name}", f"save_folder={name}/saved")
+    export("plain/saved", "plain/alone", "--adapter")
+    assert not [it for it in recwarn if "adapter-base-changed" in str(it.message)]
+    with warns("adapter-base-changed", naming="model.pretrained_lora_id_or_path"):
+        export("more/saved", "more/alone", "--adapter")
 
 
 def chats_with_a_new_token():
