@@ -23,8 +23,18 @@ def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | No
     The recompute must repeat that forward bit for bit.
     """
     if torch.compiler.is_compiling() and not _TRACES_ANY_LAYOUT:
-        query = query.contiguous()
+        query = _contiguous_copy(query)
     return torch.ops.aten._scaled_dot_product_cudnn_attention(query, key, value, None, True, 0.0, True, scale=scale)[0]
+
+
+@torch.library.custom_op("composer_ext::contiguous_copy", mutates_args=())
+def _contiguous_copy(tensor: Tensor) -> Tensor:
+    """Inside a checkpoint, inductor would give the result of `contiguous` the layout of its source."""
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+_contiguous_copy.register_fake(lambda tensor: tensor.new_empty(tensor.shape))
+_contiguous_copy.register_autograd(lambda ctx, gradient: gradient)
 
 
 def varlen_attention(

@@ -4,9 +4,11 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from composer_ext.compat import attention
 from composer_ext.compat.dispatch import is_attention
+from composer_ext.core.recompute.compiling import compile_apart
 
 
 def test_cudnns_operation_takes_our_arguments_grouped_heads_and_a_gradient():
@@ -42,6 +44,36 @@ def test_the_compiler_is_told_the_layout_that_the_kernel_gives():
     query = torch.empty(2, 16, 4, 8, device="meta").transpose(1, 2)
     torch.compile(attention.cudnn_attention, backend=record, fullgraph=True)(query, query, query, None)
     assert traced[0].stride() == traced[1].stride()
+
+
+@pytest.fixture
+def cudnn_on_a_cpu():
+    """Sums in place of attention, laid out as the kernels lay their results out."""
+
+    def forward(query, key, value, *_, **__):
+        results = torch.ops.aten._scaled_dot_product_cudnn_attention(*[query.to("meta")] * 3, None, True)
+        others = (torch.zeros_like(it, device="cpu") if torch.is_tensor(it) else it for it in results[1:])
+        return torch.empty_like(query).copy_(query + key + value), *others
+
+    def backward(gradient, query, key, value, *_, **__):
+        return tuple(torch.empty_like(part).copy_(gradient) for part in (query, key, value))
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_scaled_dot_product_cudnn_attention", forward, "CPU")
+        library.impl("_scaled_dot_product_cudnn_attention_backward", backward, "CPU")
+        yield
+
+
+@pytest.mark.slow
+def test_inductor_keeps_that_layout_inside_a_checkpoint(cudnn_on_a_cpu):
+    def block(x):
+        query, key, value = (part.transpose(1, 2) for part in x.unbind(2))
+        return attention.cudnn_attention(query, key, value, None).transpose(1, 2).flatten(2).square()
+
+    x = torch.randn(2, 16, 3, 4, 8, requires_grad=True)
+    compiled = compile_apart(lambda x: checkpoint(block, x, use_reentrant=False), {"fullgraph": True})
+    actual, expected = ((output, *torch.autograd.grad(output.sum(), x)) for output in (compiled(x), block(x)))
+    torch.testing.assert_close(actual, expected)
 
 
 def test_later_flash_is_offered_exactly_where_torch_has_it(monkeypatch):
