@@ -126,6 +126,18 @@ def test_a_tensor_comes_back_with_its_strides():
     assert back.untyped_storage().data_ptr() != tensor.untyped_storage().data_ptr()
 
 
+def test_a_weight_that_is_freed_until_backward_stays_with_its_owner():
+    weight, offloader = torch.ones(4), offload.Offloader()
+    with offloader.forward():
+        stashed = Stashed(weight, offloader.group)
+    weight.untyped_storage().resize_(0)
+    with offloader.forward():
+        pass
+    weight.untyped_storage().resize_(weight.nbytes)
+    weight.data.fill_(2)
+    assert stashed.get().tolist() == [2] * 4
+
+
 def test_a_write_that_races_with_the_copy_is_refused():
     tensor = torch.randn(4)
     with raises("input-changed-in-place"):

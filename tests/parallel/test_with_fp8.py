@@ -136,13 +136,14 @@ def test_fp8_all_gather_without_our_sharding_says_so():
 
 
 def test_compiled_and_checkpointed_under_fsdp_takes_less_memory():
-    jobs = {"none": (FP8, NONE), "all": (FP8, {}), "gather": (GATHER, {})}
+    jobs = {"none": (FP8, NONE), "all": (FP8, {}), "gather": (GATHER, {}), "offloaded": (GATHER, {"offload": True})}
     results = on_ranks(2, {name: (compiled_peak, *job) for name, job in jobs.items()})
     assert results["all"]["graphs"] >= 1
     assert results["all"]["peak"] < 0.7 * results["none"]["peak"]
     torch.testing.assert_close(results["all"]["weights"], results["none"]["weights"], rtol=0, atol=0)
     assert results["gather"]["graphs"] == results["all"]["graphs"]
-    torch.testing.assert_close(results["gather"]["weights"], results["all"]["weights"], rtol=0, atol=0)
+    for name in ("gather", "offloaded"):
+        torch.testing.assert_close(results[name]["weights"], results["all"]["weights"], rtol=0, atol=0)
 
 
 @pytest.mark.gpu

@@ -86,6 +86,18 @@ def test_joined_layers_are_exact_with_kept_attention_offloaded(recipe, targets, 
     assert_identical(run(targets=targets, reentrant=reentrant, keep="attention", offload=True), run(targets="none"))
 
 
+def test_joined_weights_outside_a_checkpoint_stay_behind_when_a_compiled_block_is_offloaded():
+    def run(offload):
+        torch.manual_seed(0)
+        model = hugging_face("llama", num_hidden_layers=2, use_cache=False)
+        applied = prepared(model, compile=QUICK_COMPILE, targets={"ffn": "all"}, offload=offload)
+        move_apart(model)
+        applied.forward_backward(partial(loss_of, model))
+        return gradients(model)
+
+    assert_identical(run(True), run(False))
+
+
 def test_a_block_that_comes_to_save_a_tensor_after_its_feed_forward_is_still_exact():
     def run(**checkpoint):
         model = Tiny(dropout=0)

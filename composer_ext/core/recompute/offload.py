@@ -40,6 +40,11 @@ class Movable:
         """Whether it was written to while on its device."""
         return self._was_changed or write_count(self._tensor) != self._version
 
+    @property
+    def has_memory(self) -> bool:
+        """Weights that FSDP has gathered in FP8, and joined ones, are freed after forward and refilled in place."""
+        return self._tensor.untyped_storage().nbytes() > 0
+
     def start_leaving(self) -> None:
         # The whole span moves, so that strides, and with them the choice of kernels, stay the same.
         tensor = self._tensor
@@ -108,7 +113,7 @@ class Offloader:
             yield
             return
         earlier = self._last() if self._last else None
-        leaving = earlier.members() if earlier and not earlier.needed else []
+        leaving = [it for it in earlier.members() if it.has_memory] if earlier and not earlier.needed else []
         for movable in leaving:
             movable.start_leaving()
         self.group = Group(earlier)
