@@ -40,6 +40,15 @@ def unit_parameters(unit: Any) -> list[UnitParameter]:
     return [UnitParameter(group, fsdp_param) for group in groups if group for fsdp_param in group.fsdp_params]
 
 
+def reduce_scatter_by_sum(unit: Any) -> None:
+    """For a unit that has one shard. Before 2.29.7, NCCL's mean over one rank can leave its last values unwritten."""
+    if hasattr(unit, "set_force_sum_reduction_for_comms"):
+        unit.set_force_sum_reduction_for_comms(True)
+    elif group := unit._get_fsdp_state()._fsdp_param_group:  # torch 2.7 has no public way to choose the sum.
+        assert group.reduce_scatter_reduce_op is None
+        group.reduce_scatter_reduce_op = torch.distributed.ReduceOp.SUM
+
+
 def gradient_dtype(parameter: Tensor) -> torch.dtype:
     """The dtype that `grad` must have. Later releases let it differ from the parameter's."""
     return getattr(parameter, "grad_dtype", None) or parameter.dtype

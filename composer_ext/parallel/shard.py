@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from composer_ext.compat.fsdp_gradients import reduce_scatter_by_sum
 from composer_ext.parallel.mesh import SHARDS, gloo_average
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -34,5 +35,7 @@ def shard(
         unit = fully_shard(
             module, mesh=mesh[SHARDS] if average else mesh, reshard_after_forward=reshard, mp_policy=policy
         )
+        if mesh[SHARDS].size() == 1:
+            reduce_scatter_by_sum(unit)
         if average:
             unit.set_all_reduce_hook(average)

@@ -3,6 +3,7 @@
 from collections import Counter
 from functools import cache
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -102,6 +103,20 @@ def mixed_precision():
     return output.dtype, unit.weight.grad.full_tensor().flatten().tolist()
 
 
+def with_nccls_one_rank_mean(yaml):
+    """Before 2.29.7, it can leave the last values of its output unwritten."""
+    reduce_scatter = torch.distributed.reduce_scatter_tensor
+
+    def faulty(output, input, op, group, **keywords):
+        work = reduce_scatter(output, input, op, group, **keywords)
+        if group.size() == 1 and op == torch.distributed.ReduceOp.AVG and len(output) > 8:
+            output[-8:] = 77
+        return work
+
+    with patch("torch.distributed.reduce_scatter_tensor", faulty):
+        return train(yaml)
+
+
 @pytest.fixture(scope="module")
 def llama_folder(tmp_path_factory):
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -123,6 +138,7 @@ def two_ranks(llama_folder):
         "count, fsdp_reshard": (count_collectives, {"fp8_ckpt": {**NO_FP8, "fsdp_reshard": "first-1"}}),
         "llama": llama(llama_folder, fsdp_config={}),
         "mixed precision": (mixed_precision,),
+        "faulty mean": (with_nccls_one_rank_mean, settings(fsdp_config={"sharding_strategy": "NO_SHARD"})),
         "peak, meta": (peak_while_building, "meta"),
         "peak, cpu": (peak_while_building, "cpu"),
         "FSDP1's key": settings(fsdp_config={"forward_prefetch": True}, max_duration="1ba"),
@@ -147,6 +163,11 @@ def test_a_tied_hugging_face_model_matches_one_process(two_ranks, llama_folder):
 
 def test_bf16_gradients_that_wait_are_summed_in_fp32(two_ranks):
     assert two_ranks["mixed precision"] == (torch.bfloat16, [257, 257])  # In bf16, 256 + 1 is 256.
+
+
+def test_a_rank_that_holds_whole_weights_asks_nccl_for_no_mean_over_itself(two_ranks):
+    alone = with_nccls_one_rank_mean(settings(fsdp_config={"state_dict_type": "sharded"}))
+    assert max(gap(run, one_process("plain")) for run in (alone, two_ranks["faulty mean"])) < 1e-5
 
 
 def test_four_ranks_in_hybrid_match_one_process():
