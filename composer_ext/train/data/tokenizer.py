@@ -16,7 +16,7 @@ from composer_ext.train.config.data import BYTES, TokenizerConfig
 _HUB_KEYWORDS = ("revision", "token", "cache_dir", "local_files_only")
 # Keywords that leave tokenizer.json as it is. Samples are cut to max_seq_len, whatever the tokenizer's own limit.
 _PLAIN_KEYWORDS = {"eos_token", "model_max_length", *_HUB_KEYWORDS}
-_SAMPLE = "It's  2048 × 3.14159 in ÉTÉ,\n\n\tisn't it? 東京 x_y(z)"
+SAMPLE_TEXT = "It's  2048 × 3.14159 in ÉTÉ,\n\n\tisn't it? 東京 x_y(z)"
 
 
 class Tokenizer(Protocol):
@@ -108,7 +108,7 @@ def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
         if plain and tokenizer.gives_the_ids_of(plain):
             # transformers rewrites parts that decide no id. This keeps a token cache valid with and without it.
             tokenizer.identity = plain.identity
-        elif plain and not np.array_equal(tokenizer.encode([_SAMPLE])[0], plain.encode([_SAMPLE])[0]):
+        elif plain and not np.array_equal(tokenizer.encode([SAMPLE_TEXT])[0], plain.encode([SAMPLE_TEXT])[0]):
             warn(
                 f"transformers' {type(tokenizer.pretrained).__name__} splits text otherwise than the tokenizer.json of "
                 f"`{config.name}`. The run follows transformers. To follow the file, use a copy whose "

@@ -1,11 +1,15 @@
 """A run's tokenizer, as the files that transformers loads."""
 
 import json
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
-from composer_ext.train.data.tokenizer import HuggingFaceTokenizer, Tokenizer
+from composer_ext.errors import warn
+from composer_ext.train.data.tokenizer import SAMPLE_TEXT, HuggingFaceTokenizer, Tokenizer
 
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
@@ -21,6 +25,30 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
         "clean_up_tokenization_spaces": False,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def warn_if_loaded_otherwise(files: Mapping[str, bytes], config: Any) -> None:
+    """For some architectures, transformers 5 builds the family's own tokenizer, whatever class the files name."""
+    from transformers import AutoTokenizer
+
+    if "tokenizer.json" not in files:
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            if "/" not in name:  # The folders hold chat templates.
+                Path(folder, name).write_bytes(content)
+        try:
+            loaded = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        except (ValueError, OSError):  # It needs its repository's code, and loading the export will say so.
+            return
+    trained = HuggingFaceTokenizer("", tokenizers.Tokenizer.from_buffer(files["tokenizer.json"]), None)
+    if loaded.encode(SAMPLE_TEXT, add_special_tokens=False) != trained.encode([SAMPLE_TEXT])[0].tolist():
+        warn(
+            f"For a {config.model_type} model, AutoTokenizer builds a {type(loaded).__name__}, which splits text "
+            "otherwise than the tokenizer that this one was trained with. Load the export's tokenizer with "
+            "`PreTrainedTokenizerFast.from_pretrained(FOLDER)`.",
+            id="tokenizer-rebuilt",
+        )
 
 
 def _one_token_a_byte() -> tokenizers.Tokenizer:

@@ -19,6 +19,7 @@ from composer_ext.train.export import fp8
 from composer_ext.train.export.description import Description, as_json, files_from
 from composer_ext.train.export.destination import Put
 from composer_ext.train.export.model import build_skeleton, readers_for, with_shapes
+from composer_ext.train.export.tokenizer import warn_if_loaded_otherwise
 from composer_ext.train.models.hf_adapter import HFAdapter
 
 # A shard is an eighth of the weights, within these limits, so that an export needs far less memory than the model.
@@ -38,6 +39,7 @@ class ModelExport:
         config = self._model.config
         config.architectures = [type(self._model).__name__]
         set_stored_dtype(config, self._precision)
+        warn_if_loaded_otherwise(description.files, config)
         if in_fp8:
             files: dict[str, dict[str, Tensor]] = {}
             for group in self._groups(self._file_keys):

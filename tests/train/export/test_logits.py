@@ -5,10 +5,12 @@ import os
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
+import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from composer_ext.train.export import writing
 from composer_ext.train.export.in_run import export_now
@@ -228,6 +230,21 @@ def test_the_tokenizer_its_template_and_the_generation_config_come_from_the_chec
     generation = load("out").generation_config
     assert (generation.eos_token_id, generation.temperature) == ([7, 0], 0.6) and generation.use_cache is not False
     assert not any(b"hf_secret" in file.read_bytes() for file in Path("out").iterdir())
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_an_export_warns_where_transformers_would_give_it_another_tokenizer(family, recwarn):
+    """transformers 5 gives every Qwen2 the tokenizer of Qwen2, which splits numbers into digits."""
+    trained = tokenizers.ByteLevelBPETokenizer()
+    trained.train_from_iterator(["in 2048 " * 4], 300, special_tokens=["</s>"], show_progress=False)
+    PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer, eos_token="</s>").save_pretrained("words")
+    train(*save_base("base", family, vocab_size=300), "tokenizer.name=words", "save_folder=saved")
+    export("saved", "out")
+    ids = trained.encode("in 2048").ids
+    replaced = AutoTokenizer.from_pretrained("out")("in 2048")["input_ids"] != ids
+    assert replaced == (family == "qwen2" and not transformers.__version__.startswith("4."))
+    assert any("[tokenizer-rebuilt]" in str(it.message) for it in recwarn) == replaced
+    assert PreTrainedTokenizerFast.from_pretrained("out")("in 2048")["input_ids"] == ids
 
 
 def test_an_unreadable_generation_config_gets_a_warning():
