@@ -84,6 +84,15 @@ class ChatTemplate:
         pairs = zip(texts, spans, strict=True)
         return [self._tokenized(text, found) for text, found in pairs if any(learnt for *_, learnt in found)]
 
+    def skips_tools(self, messages: list[Message], tools: Any) -> bool:
+        return self._is_written_as(self._render(messages, tools), messages, None)
+
+    def _is_written_as(self, text: str, messages: list[Message], tools: Any) -> bool:
+        try:
+            return self._render(messages, tools) == text
+        except BadRow:  # The template can't do without what was taken away.
+            return False
+
     def _render(self, messages: list[Message], tools: Any, add_generation_prompt: bool = False) -> str:
         if not messages:
             raise BadRow("It begins with an answer.")
@@ -103,11 +112,7 @@ class ChatTemplate:
     def _require_tool_calls_written(self, messages: list[Message], tools: Any, whole: str) -> None:
         """A template that knows no tools skips the calls in silence, and the model would learn to say nothing."""
         without = {key: value for key, value in messages[-1].items() if key != "tool_calls"}
-        try:
-            skipped = self._render([*messages[:-1], without], tools) == whole
-        except BadRow:  # It can't do without them.
-            skipped = False
-        if skipped:
+        if self._is_written_as(whole, [*messages[:-1], without], tools):
             raise BadRow(
                 "The chat template does not write its `tool_calls`.",
                 "Remove the row, or give a template with tools in tokenizer.kwargs.chat_template.",

@@ -44,6 +44,7 @@ class Note(StrEnum):
     CUT_IN_ANSWER = "cut in an answer"
     EARLIER_ANSWERS = "earlier answers"
     SEVERAL_EXAMPLES = "several examples"
+    COLUMN_UNUSED = "column unused"
 
 
 class ExampleMaker:
@@ -117,8 +118,11 @@ class ExampleMaker:
             if values.get("system") and not any(message["role"] == "system" for message in messages):
                 messages = messages_of([{"role": "system", "content": values["system"]}]) + messages
             found = [self._joined(turns) for turns in self._chat(messages, values.get("tools"), notes)]
+            beside = ("system", "response") if "messages" in values else ("system",)
+            _note_unused(values, beside, [message["content"] for message in messages], notes)
         else:
             found = [self._joined(self._pair(values["prompt"], values["response"]))]
+            _note_unused(values, ("system", "tools"), [values["prompt"]], notes)
         for example in found:
             example.learnt[:1] = False  # Nothing predicts it, least of all the example before it in a packed row.
         return [example for example in found if example.learnt.any()]
@@ -135,7 +139,10 @@ class ExampleMaker:
                 raise BadRow(f"`tools` is {shown(tools)}, not a list.") from None
         # Where prompts are learnt, the other answers must be told from them.
         needed = learnt if self._shortest_prompt is None else [at for at in positions if at <= learnt[-1]]
-        return self._template.turns(messages, tools or None, {position: position in learnt for position in needed})
+        turns = self._template.turns(messages, tools or None, {position: position in learnt for position in needed})
+        if tools and self._template.skips_tools(messages[: learnt[-1] + 1], tools):
+            notes.add(Note.COLUMN_UNUSED)
+        return turns
 
     def _chosen(self, answers: list[int], turns: Sequence[int], notes: set[Note]) -> list[int]:
         """Which of the turns that have an answer are learnt."""
@@ -180,6 +187,14 @@ class ExampleMaker:
             ids += [*turn.prompt, *turn.answer]
             learnt += [prompt_learnt] * len(turn.prompt) + [turn.learnt] * len(turn.answer)
         return Example(np.array(ids, np.uint32), np.array(learnt, bool))
+
+
+def _note_unused(values: Mapping[str, Any], columns: Sequence[str], texts: Sequence[str], notes: set[Note]) -> None:
+    """A column that is empty, or only repeats some of the texts that are used, loses nothing."""
+    for column in columns:
+        given = str(values.get(column, "")).strip()
+        if given != "[]" and not any(given in text for text in ("", *texts)):
+            notes.add(Note.COLUMN_UNUSED)
 
 
 def are_aligned(ids: np.ndarray, labels: np.ndarray) -> bool:

@@ -137,3 +137,9 @@ def warn_of_losses(summary: Summary, name: str, length: int) -> None:
             "They are learnt only that far, without their end.",
             id="answers-cut-short",
         )
+    if Note.COLUMN_UNUSED in summary.notes:
+        warn(
+            f"A `system`, `tools`, `response` or `completion` does not reach the model in {rows(Note.COLUMN_UNUSED)}. "
+            "Write the whole conversation as `messages`, and for `tools` use a chat template that writes them.",
+            id="columns-unused",
+        )

@@ -127,8 +127,32 @@ def test_the_ways_to_write_a_conversation(examples):
 
 
 def test_a_system_column_is_the_system_turn_of_a_chat_that_has_none(examples):
-    rows = [chat("a", "b") | {"system": "Be brief"}, chat("a", "b", system="Be brief") | {"system": "Other"}]
+    rows = [chat("a", "b") | {"system": "Be brief"}, chat("a", "b", system="Be brief") | {"system": "Be brief"}]
     assert examples(rows, GEMMA) == ["<s><turn>user\nBe brief\n\na</turn>\n<turn>model\n[b</turn>]"] * 2
+
+
+@pytest.mark.parametrize(
+    ("row", "extra"),
+    [
+        ({"prompt": "a", "response": "b"}, {"system": "Be brief"}),
+        ({"prompt": "a", "response": "b"}, {"tools": [{"name": "f"}]}),
+        (chat("a", "b", system="Be brief"), {"system": "Other"}),
+        (chat("a", "b", "c"), {"completion": "d"}),
+        (chat("a", "b"), {"tools": '[{"name": "f"}]'}),
+    ],
+)
+def test_a_column_that_does_not_reach_the_model_is_reported(examples, row, extra):
+    without = examples([row, row], GEMMA)
+    with warns("columns-unused", "line 2"):
+        assert examples([row, row | extra], GEMMA) == without
+
+
+def test_columns_that_are_empty_or_repeat_the_text_are_not_reported(examples):
+    rows = [
+        {"prompt": "Be brief. a", "response": "b", "system": "Be brief.\n", "tools": "[]"},
+        chat("a", "b") | {"prompt": "a", "response": " b", "system": "", "tools": []},
+    ]
+    assert examples(rows, GEMMA) == ["<s>Be brief. a[b</s>]", "<s><turn>user\na</turn>\n<turn>model\n[b</turn>]"]
 
 
 def test_tools_and_their_calls_reach_the_template(examples):
