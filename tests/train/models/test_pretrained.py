@@ -25,7 +25,9 @@ def test_smollm2_fine_tunes_in_fp8_with_checkpointing():
     keys = list(model.state_dict())
     with torch.no_grad():
         before = model(batch)["loss"]
-        torch.testing.assert_close(before, AutoModelForCausalLM.from_pretrained(NAME)(**batch).loss)
+        # Over so large a vocabulary, torch's own loss in fp32 is 2e-5 too low on some CPUs.
+        logits = AutoModelForCausalLM.from_pretrained(NAME)(ids).logits[0, :-1].double()
+        torch.testing.assert_close(before, torch.nn.functional.cross_entropy(logits, ids[0, 1:]).float())
 
     algorithm = FP8Checkpointing(fp8={"backend": "emulated"})
     Trainer(
