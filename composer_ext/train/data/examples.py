@@ -118,8 +118,9 @@ class ExampleMaker:
             if values.get("system") and not any(message["role"] == "system" for message in messages):
                 messages = messages_of([{"role": "system", "content": values["system"]}]) + messages
             found = [self._joined(turns) for turns in self._chat(messages, values.get("tools"), notes)]
-            beside = ("system", "response") if "messages" in values else ("system",)
-            _note_unused(values, beside, [message["content"] for message in messages], notes)
+            _note_unused(values, ("system",), [message["content"] for message in messages], notes)
+            if "messages" in values and not _ends_with_answer(messages, str(values.get("response", "")).strip()):
+                notes.add(Note.COLUMN_UNUSED)
         else:
             found = [self._joined(self._pair(values["prompt"], values["response"]))]
             _note_unused(values, ("system", "tools"), [values["prompt"]], notes)
@@ -195,6 +196,11 @@ def _note_unused(values: Mapping[str, Any], columns: Sequence[str], texts: Seque
         given = str(values.get(column, "")).strip()
         if given != "[]" and not any(given in text for text in ("", *texts)):
             notes.add(Note.COLUMN_UNUSED)
+
+
+def _ends_with_answer(messages: list[Message], answer: str) -> bool:
+    """A short answer, such as "yes", is often part of the question too, so only the last message counts."""
+    return not answer or any(it["role"] == ANSWERER and it["content"].strip() == answer for it in messages[-1:])
 
 
 def are_aligned(ids: np.ndarray, labels: np.ndarray) -> bool:

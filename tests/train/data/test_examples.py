@@ -138,6 +138,8 @@ def test_a_system_column_is_the_system_turn_of_a_chat_that_has_none(examples):
         ({"prompt": "a", "response": "b"}, {"tools": [{"name": "f"}]}),
         (chat("a", "b", system="Be brief"), {"system": "Other"}),
         (chat("a", "b", "c"), {"completion": "d"}),
+        (chat("a", "b", "yes or no?"), {"completion": "yes"}),
+        (chat("a", "yes", "c"), {"response": "yes"}),
         (chat("a", "b"), {"tools": '[{"name": "f"}]'}),
     ],
 )
